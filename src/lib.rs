@@ -1,0 +1,1 @@
+//! The `maglev` load balancer.
