@@ -1,1 +1,6 @@
 //! The `maglev` load balancer.
+
+pub mod cli;
+pub mod config;
+pub mod plane;
+pub mod snapshot;

@@ -1,0 +1,109 @@
+//! What the daemon asks of a data plane, and what a data plane reports back.
+
+use crate::{config::Name, snapshot::Snapshot};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+
+/// The proxy or the packet path. Each sees every snapshot and serves its own services from it.
+///
+/// No method is called from an async task, so each may block briefly. `prepare`, its `Commit` and
+/// `stop` are called from one thread; `traffic` may be called from another at any time.
+pub trait DataPlane: Send + Sync {
+    /// Acquires whatever `next` needs, such as listeners, without changing what is served.
+    ///
+    /// Called for every snapshot, so the cost should follow the services whose `Arc` changed.
+    fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>>;
+
+    /// Reads the counters.
+    fn traffic(&self) -> Traffic;
+
+    /// Takes no more flows. The daemon exits once `is_idle`, or at its deadline.
+    fn stop(&self);
+
+    /// Whether the process can exit without cutting a flow short.
+    fn is_idle(&self) -> bool {
+        true
+    }
+}
+
+/// Makes a prepared snapshot live, and returns once it is. Dropping it abandons the change.
+///
+/// If a commit fails during a reload, every plane is given the previous snapshot again.
+pub type Commit<'a> = Box<dyn FnOnce() -> anyhow::Result<()> + 'a>;
+
+/// A data plane's counters. Totals never fall while their service or backend exists.
+#[derive(Clone, Debug, Default)]
+pub struct Traffic {
+    pub services: Vec<ServiceTraffic>,
+    /// Drops that belong to no service, by reason.
+    pub drops: Drops,
+    pub flow_table: Option<FlowTable>,
+}
+
+/// Packets dropped or flows refused, by a `snake_case` reason.
+pub type Drops = BTreeMap<String, u64>;
+
+#[derive(Clone, Debug, Default)]
+pub struct ServiceTraffic {
+    pub name: Name,
+    /// Everything so far, including the traffic of backends that are gone.
+    pub total: Counters,
+    /// In any order, including removed backends that still have flows.
+    pub backends: Vec<BackendTraffic>,
+    pub drops: Drops,
+    /// Connects tried again on another backend.
+    pub retries: u64,
+    pub connect_latency: Option<Latency>,
+}
+
+#[derive(Clone, Debug)]
+pub struct BackendTraffic {
+    pub name: Name,
+    pub address: SocketAddr,
+    pub counters: Counters,
+}
+
+/// "In" is from client to backend and "out" is the way back. What a mode cannot see stays zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counters {
+    pub packets_in: u64,
+    pub packets_out: u64,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+    /// Flows begun.
+    pub flows: u64,
+    /// Flows open now, where they are counted.
+    pub live_flows: Option<u64>,
+    pub connect_failures: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FlowTable {
+    pub used: u64,
+    pub capacity: u64,
+}
+
+/// A histogram of durations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Latency {
+    /// Samples by [`Latency::bucket`]; not cumulative.
+    pub buckets: [u64; Self::BOUNDS.len() + 1],
+    pub sum: Duration,
+}
+
+impl Latency {
+    /// Each bucket's upper bound. One more bucket holds the rest.
+    pub const BOUNDS: [Duration; 7] = [
+        Duration::from_micros(250),
+        Duration::from_millis(1),
+        Duration::from_millis(5),
+        Duration::from_millis(25),
+        Duration::from_millis(100),
+        Duration::from_millis(500),
+        Duration::from_millis(2500),
+    ];
+
+    pub fn bucket(sample: Duration) -> usize {
+        Self::BOUNDS.partition_point(|&bound| bound < sample)
+    }
+}
