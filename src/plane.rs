@@ -87,7 +87,7 @@ pub struct FlowTable {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Latency {
     /// Samples by [`Latency::bucket`]; not cumulative.
-    pub buckets: [u64; Self::BOUNDS.len() + 1],
+    pub buckets: [u64; Latency::BOUNDS.len() + 1],
     pub sum: Duration,
 }
 
