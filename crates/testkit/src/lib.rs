@@ -1,1 +1,20 @@
-//! What the tests and the benchmarks share.
+//! What the tests and the benchmarks share: hosts, processes, backends, a balancer and load.
+//!
+//! Everything here cleans up when dropped, and panics with the evidence when it cannot do its job.
+
+mod backend;
+mod balancer;
+mod host;
+mod load;
+mod nginx;
+mod process;
+mod reactor;
+mod wait;
+
+pub use backend::{Backend, Identity, greeting, udp_identity};
+pub use balancer::Balancer;
+pub use host::{Host, free_address, free_port};
+pub use load::{Load, LoadReport, LoadShape, pattern};
+pub use nginx::Nginx;
+pub use process::{Process, Signal, stdout_of};
+pub use wait::{PATIENCE, wait_for, wait_until};

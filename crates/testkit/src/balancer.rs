@@ -1,0 +1,167 @@
+//! The `maglev` binary, run as an operator runs it.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Host, Process, Signal, free_address, stdout_of};
+
+/// A running balancer with a private folder, killed on drop.
+///
+/// The runner appends the `[admin]` table to each config, and replaces `{folder}` in it with the
+/// private folder's path.
+pub struct Balancer {
+    pub process: Process,
+    setup: Setup,
+}
+
+struct Setup {
+    binary: PathBuf,
+    host: Host,
+    http: SocketAddr,
+    folder: TempDir,
+}
+
+impl Setup {
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn write(&self, config: &str) {
+        let text = format!(
+            "{config}\n[admin]\nhttp = \"{}\"\nsocket = \"{{folder}}/control.sock\"\n",
+            self.http
+        );
+        let text = text.replace("{folder}", &self.folder.path().to_string_lossy());
+        // Renamed into place, so that a reload in progress never reads half of it.
+        std::fs::write(self.path("next.toml"), text).expect("writing the config");
+        std::fs::rename(self.path("next.toml"), self.path("maglev.toml")).expect("renaming");
+    }
+
+    #[track_caller]
+    fn spawn(&self) -> Process {
+        let mut command = self.host.command(&self.binary);
+        command.args(["run", "-c"]).arg(self.path("maglev.toml"));
+        Process::spawn(command.env("STATE_DIRECTORY", self.path("state")))
+    }
+}
+
+impl Balancer {
+    /// Starts `binary` on this machine's loopback, and returns once /healthz answers 200.
+    #[track_caller]
+    pub fn start(binary: impl AsRef<Path>, config: &str) -> Self {
+        Self::start_on(&Host::local(), binary, config)
+    }
+
+    /// Starts `binary` on `host`, and returns once /healthz answers 200.
+    #[track_caller]
+    pub fn start_on(host: &Host, binary: impl AsRef<Path>, config: &str) -> Self {
+        let mut balancer = Self::spawn(host, binary, config);
+        balancer.wait_until_ready();
+        balancer
+    }
+
+    /// Starts `binary` on `host` without waiting for it.
+    #[track_caller]
+    pub fn spawn(host: &Host, binary: impl AsRef<Path>, config: &str) -> Self {
+        let setup = Setup {
+            binary: binary.as_ref().to_owned(),
+            host: host.clone(),
+            http: free_address(),
+            folder: TempDir::new().expect("a folder for the balancer"),
+        };
+        setup.write(config);
+        Self { process: setup.spawn(), setup }
+    }
+
+    #[track_caller]
+    pub fn wait_until_ready(&mut self) {
+        let Setup { host, http, .. } = &self.setup;
+        self.process.wait_until_ready(|| matches!(host.get(*http, "/healthz"), Ok((200, _))));
+    }
+
+    /// The private folder, which holds `maglev.toml` and `control.sock`.
+    pub fn folder(&self) -> &Path {
+        self.setup.folder.path()
+    }
+
+    /// The read-only admin address, on the balancer's host.
+    pub fn http(&self) -> SocketAddr {
+        self.setup.http
+    }
+
+    /// Replaces the config file, and tells nobody.
+    pub fn write_config(&self, config: &str) {
+        self.setup.write(config);
+    }
+
+    /// Replaces the config file, and returns once it is live.
+    #[track_caller]
+    pub fn reload(&self, config: &str) {
+        self.write_config(config);
+        self.ask(&["reload"]);
+    }
+
+    /// `maglev ARGUMENTS --socket ...`, aimed at this balancer.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.setup.binary);
+        command.args(arguments).arg("--socket").arg(self.setup.path("control.sock"));
+        command
+    }
+
+    /// Runs [`Self::command`], which must succeed, and returns its output.
+    #[track_caller]
+    pub fn ask(&self, arguments: &[&str]) -> String {
+        stdout_of(&mut self.command(arguments))
+    }
+
+    /// `maglev status --json`.
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.ask(&["status", "--json"])).expect("status is JSON")
+    }
+
+    /// The text of /metrics.
+    #[track_caller]
+    pub fn metrics(&self) -> String {
+        let (status, body) = self.setup.host.get(self.http(), "/metrics").expect("/metrics");
+        assert_eq!(status, 200, "{body}");
+        body
+    }
+
+    /// The sum of the series called `name` that have all of `labels`.
+    #[track_caller]
+    pub fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+        let wanted: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value:?}")).collect();
+        let metrics = self.metrics();
+        let series = metrics.lines().filter_map(|line| line.strip_prefix(name)?.rsplit_once(' '));
+        series
+            .filter(|(labels, _)| labels.is_empty() || labels.starts_with('{'))
+            .filter(|(labels, _)| wanted.iter().all(|label| labels.contains(label)))
+            .map(|(_, value)| value.parse::<f64>().expect("a metric's value"))
+            .sum()
+    }
+
+    /// Kills the balancer, with no chance to clean up.
+    pub fn kill(&mut self) {
+        self.process.kill();
+    }
+
+    /// Sends SIGTERM, and waits for the balancer to end.
+    #[track_caller]
+    pub fn stop(&mut self) -> ExitStatus {
+        self.process.signal(Signal::TERM);
+        self.process.wait()
+    }
+
+    /// Kills the balancer if it still runs, and starts it again from the same folder.
+    #[track_caller]
+    pub fn restart(&mut self) {
+        self.kill();
+        self.process = self.setup.spawn();
+        self.wait_until_ready();
+    }
+}

@@ -1,0 +1,27 @@
+//! Waiting on conditions.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+/// How long anything may take before a test gives up on it. Generous, for loaded machines.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Polls `attempt` until it gives a value. Panics, naming `what`, after [`PATIENCE`].
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        let waited = start.elapsed();
+        assert!(waited < PATIENCE, "gave up after {waited:.0?} waiting until {what}");
+        sleep((waited / 8).clamp(Duration::from_millis(1), Duration::from_millis(50)));
+    }
+}
+
+/// Polls `condition` until it holds. Panics, naming `what`, after [`PATIENCE`].
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}
