@@ -1,0 +1,75 @@
+//! Who owns each slot: what a data plane reads, and what operators compare.
+
+use crate::{Backends, size::Modulus};
+use xxhash_rust::xxh64::{Xxh64, xxh64};
+
+/// One backend for each slot. A hash's slot is `hash % slots`.
+#[derive(Clone, Debug)]
+pub struct Owners {
+    backends: Backends,
+    slots: Box<[u16]>,
+    modulus: Modulus,
+}
+
+impl Owners {
+    pub(crate) fn new(backends: &Backends, slots: Vec<u16>) -> Self {
+        let modulus = Modulus::new(slots.len() as u64);
+        Self { backends: backends.clone(), slots: slots.into(), modulus }
+    }
+
+    /// The backends that the slots index.
+    #[inline]
+    pub fn backends(&self) -> &Backends {
+        &self.backends
+    }
+
+    /// Each slot's backend, as an index.
+    #[inline]
+    pub fn slots(&self) -> &[u16] {
+        &self.slots
+    }
+
+    /// The slot of this hash.
+    #[inline]
+    pub fn slot(&self, hash: u64) -> usize {
+        self.modulus.reduce(hash) as usize
+    }
+
+    /// The index of the backend that owns this hash's slot.
+    #[inline]
+    pub fn owner(&self, hash: u64) -> usize {
+        self.slots[self.slot(hash)].into()
+    }
+
+    /// How many slots each backend owns.
+    pub fn counts(&self) -> Vec<u32> {
+        counts(&self.slots, self.backends.len())
+    }
+
+    /// The fraction of the slots that each backend owns.
+    pub fn shares(&self) -> Vec<f64> {
+        let slots = self.slots.len() as f64;
+        self.counts().into_iter().map(|count| f64::from(count) / slots).collect()
+    }
+
+    /// A digest that is equal wherever every slot goes to a backend of the same name: XXH64 over
+    /// the little-endian XXH64 of each slot's name.
+    pub fn fingerprint(&self) -> u64 {
+        let names: Vec<_> =
+            self.backends.iter().map(|b| xxh64(b.name().as_bytes(), 0).to_le_bytes()).collect();
+        let mut digest = Xxh64::new(0);
+        let mut buffer = Vec::new();
+        for chunk in self.slots.chunks(512) {
+            buffer.clear();
+            buffer.extend(chunk.iter().map(|&owner| names[usize::from(owner)]));
+            digest.update(buffer.as_flattened());
+        }
+        digest.digest()
+    }
+}
+
+pub(crate) fn counts(owners: &[u16], backends: usize) -> Vec<u32> {
+    let mut counts = vec![0; backends];
+    owners.iter().for_each(|&owner| counts[usize::from(owner)] += 1);
+    counts
+}
