@@ -1,7 +1,15 @@
 //! A `[[service]]` section.
 
-use super::{HashOn, Health, Name, Passive, Protocol, ProxyOptions};
+use super::{
+    Backend, HashOn, Health, Keyword, Name, Passive, Protocol, ProxyOptions,
+    backend::unbracket,
+    health,
+    limits::{self, DAY, HOUR, SECOND},
+    reader::{Result, Section, Value},
+};
+use maglev_hash::TableSize;
 use std::{
+    collections::HashSet,
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -16,7 +24,7 @@ pub struct Service {
     pub forward: Forward,
     pub algorithm: Algorithm,
     pub hash_on: HashOn,
-    pub table_size: u32,
+    pub table_size: TableSize,
     pub points: u32,
     pub idle_timeout: Duration,
     pub fail_open: bool,
@@ -31,24 +39,208 @@ pub struct Service {
     pub proxy: ProxyOptions,
     pub health: Option<Arc<Health>>,
     pub passive: Option<Passive>,
-    /// As the file lists them. Data planes use the snapshot's backends instead.
+    /// The file's, by name. Data planes use the snapshot's backends instead.
     pub backends: Vec<Backend>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Backend {
-    pub name: Name,
-    pub target: Target,
-    pub weight: u32,
-    pub backup: bool,
-    pub max_connections: Option<u32>,
+pub(super) const PROXY_ONLY: &str =
+    "only the proxy can honour this: remove it, or set forward = \"proxy\"";
+
+const TABLE_SIZE: u32 = 65537;
+const POINTS: u32 = 160;
+
+impl Service {
+    pub(super) fn read(s: &mut Section) -> Result<Self> {
+        let name = s.require("name", |v| v.parsed(super::name))?;
+        let listen = s.require("listen", |v| v.parsed(listen_address))?;
+        let backends = s.require("backends", Ok)?;
+        let protocol = s.get("protocol", Value::keyword)?.unwrap_or(Protocol::Tcp);
+        let forward = s.get("forward", Value::keyword)?.unwrap_or(Forward::Proxy);
+        let algorithm = s.get("algorithm", Value::keyword)?.unwrap_or(Algorithm::Maglev);
+        let usual_key =
+            if algorithm == Algorithm::Nginx { HashOn::Source } else { HashOn::FiveTuple };
+        let usual_idle = if protocol == Protocol::Tcp { HOUR } else { 60 * SECOND };
+        let size = s.get("table_size", |v| v.number(2..=limits::TABLE_SIZE))?;
+        let (health, passive) =
+            s.section("health", |s| health::read(s, listen, protocol, forward))?;
+        let mut service = Self {
+            name,
+            listen,
+            protocol,
+            forward,
+            algorithm,
+            hash_on: s.get("hash_on", Value::keyword)?.unwrap_or(usual_key),
+            table_size: TableSize::new(size.unwrap_or(TABLE_SIZE))
+                .map_err(|error| s.fault("table_size", error))?,
+            points: s.get("points", |v| v.number(1..=100_000))?.unwrap_or(POINTS),
+            idle_timeout: s
+                .get("idle_timeout", |v| v.duration(SECOND..=DAY))?
+                .unwrap_or(usual_idle),
+            fail_open: s.get("fail_open", Value::flag)?.unwrap_or(false),
+            on_down: s.get("on_down", Value::keyword)?.unwrap_or(OnDown::Keep),
+            drain_timeout: s.get("drain_timeout", |v| v.duration(Duration::ZERO..=30 * DAY))?,
+            tracking: s.get("tracking", Value::flag)?.unwrap_or(true),
+            second_chance: s.get("second_chance", Value::flag)?.unwrap_or(false),
+            preserve_client: s.get("preserve_client", Value::flag)?.unwrap_or(false),
+            source_addresses: s
+                .get("source_addresses", |v| v.list(|v| v.parsed(host_address)))?
+                .unwrap_or_default(),
+            announce_address: s.get("announce_address", Value::flag)?.unwrap_or(false),
+            proxy: s.refusing(forward.is_packet(), PROXY_ONLY, |s| {
+                ProxyOptions::read(s, protocol, algorithm)
+            })?,
+            health: health.map(Arc::new),
+            passive,
+            backends: Vec::new(),
+        };
+        service.refuse_what_cannot_be_honoured(s)?;
+        service.backends = service.read_backends(backends)?;
+        Ok(service)
+    }
+
+    /// A key that merely states its default is fine in any mode.
+    fn refuse_what_cannot_be_honoured(&self, s: &Section) -> Result<()> {
+        let packet = self.forward.is_packet();
+        let nat = self.forward == Forward::Nat;
+        let nginx = self.algorithm == Algorithm::Nginx;
+        let sources = &self.source_addresses;
+        let rules = [
+            (
+                "listen",
+                !packet && self.listen.port() == 0,
+                "only the packet path serves every port: name one, or set `forward`",
+            ),
+            (
+                "listen",
+                packet && self.listen.ip().is_unspecified(),
+                "the packet path needs the service's own address, not a wildcard",
+            ),
+            (
+                "algorithm",
+                packet && (nginx || self.algorithm == Algorithm::LeastConnections),
+                PROXY_ONLY,
+            ),
+            (
+                "hash_on",
+                nginx && self.hash_on != HashOn::Source,
+                "nginx hashes the client's address alone: remove this",
+            ),
+            (
+                "table_size",
+                nginx && self.table_size.get() != TABLE_SIZE,
+                "nginx's ring has no table: remove this",
+            ),
+            (
+                "points",
+                self.algorithm != Algorithm::Ring && self.points != POINTS,
+                "needs algorithm = \"ring\"",
+            ),
+            (
+                "tracking",
+                !self.tracking && !self.forward.is_direct_return(),
+                "proxy and nat always track flows: remove this",
+            ),
+            (
+                "drain_timeout",
+                !self.tracking,
+                "untracked flows cannot be ended: remove this, or set tracking = true",
+            ),
+            (
+                "second_chance",
+                self.second_chance && self.forward != Forward::Gue,
+                "needs forward = \"gue\"",
+            ),
+            ("preserve_client", self.preserve_client && !nat, "needs forward = \"nat\""),
+            (
+                "source_addresses",
+                matches!(self.forward, Forward::Proxy | Forward::L2),
+                "needs forward = \"nat\", \"ipip\", \"gre\" or \"gue\"",
+            ),
+            (
+                "source_addresses",
+                self.preserve_client,
+                "preserve_client keeps the client's address as the source: remove one of them",
+            ),
+            (
+                "source_addresses",
+                nat && sources.iter().any(|ip| ip.is_ipv4() != self.listen.is_ipv4()),
+                "nat needs addresses of the service's family",
+            ),
+            (
+                "source_addresses",
+                sources.iter().collect::<HashSet<_>>().len() < sources.len(),
+                "an address is listed twice",
+            ),
+            (
+                "announce_address",
+                self.announce_address && !packet,
+                "only the packet path answers for an address: remove this, or set `forward`",
+            ),
+        ];
+        rules.into_iter().try_for_each(|(key, broken, why)| s.refuse(broken, &[key], why))
+    }
+
+    fn read_backends(&self, list: Value) -> Result<Vec<Backend>> {
+        let (mut names, mut targets) = (HashSet::new(), HashSet::new());
+        let mut backends = Vec::new();
+        for value in list.items() {
+            let backend = Backend::read(value, self)?;
+            if !targets.insert(backend.target.clone()) {
+                let target = backend.target.name();
+                return Err(value.fault(format!("{target} is listed twice: give it a weight")));
+            }
+            if !names.insert(backend.name.clone()) {
+                let name = &backend.name;
+                return Err(value.fault(format!("another backend is named {name:?}: rename one")));
+            }
+            backends.push(backend);
+        }
+        if backends.is_empty() {
+            return Err(list.fault("a service needs at least one backend"));
+        }
+        let weight = backends.iter().map(|backend| u64::from(backend.weight.max(1))).sum();
+        self.can_hold(backends.len(), weight).map_err(|why| list.fault(why))?;
+        // The file's order means nothing, so that reordering it is no change.
+        backends.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        Ok(backends)
+    }
+
+    /// Whether two services on one protocol and port would compete for traffic.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let (a, b) = (self.listen.ip(), other.listen.ip());
+        let both_bind = !self.forward.is_packet() && !other.forward.is_packet();
+        a == b || both_bind && (covers(a, b) || covers(b, a))
+    }
+
+    /// `listen` as the file spells it.
+    pub fn listen_text(&self) -> String {
+        let text = self.listen.to_string();
+        text.strip_suffix(":0").map(|host| format!("{host}:*")).unwrap_or(text)
+    }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Target {
-    Address(SocketAddr),
-    /// One backend for each A and AAAA record.
-    Host(Name, u16),
+/// Whether a listener on `wildcard` also takes traffic for `ip`. `[::]` takes both families.
+pub(super) fn covers(wildcard: IpAddr, ip: IpAddr) -> bool {
+    wildcard.is_unspecified() && (wildcard.is_ipv6() || ip.is_ipv4())
+}
+
+fn listen_address(text: &str) -> std::result::Result<SocketAddr, String> {
+    let mut address = match text.strip_suffix(":*") {
+        Some(host) => unbracket(host).parse().ok().map(|ip| SocketAddr::new(ip, 0)),
+        None => text.parse().ok().filter(|address: &SocketAddr| address.port() != 0),
+    }
+    .filter(|address| !address.ip().is_multicast())
+    .ok_or_else(|| {
+        format!(r#"{text:?} is not IP:PORT, such as "0.0.0.0:443" or "[2001:db8::1]:443""#)
+    })?;
+    address.set_ip(address.ip().to_canonical());
+    Ok(address)
+}
+
+fn host_address(text: &str) -> std::result::Result<IpAddr, String> {
+    let ip = text.parse().ok().map(|ip: IpAddr| ip.to_canonical());
+    ip.filter(|ip| !ip.is_unspecified() && !ip.is_multicast())
+        .ok_or_else(|| format!("{text:?} is not a host's IP address"))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -88,4 +280,24 @@ pub enum Algorithm {
 pub enum OnDown {
     Keep,
     Close,
+}
+
+impl Keyword for Forward {
+    const WORDS: &[(&str, Self)] = &[("proxy", Self::Proxy), ("nat", Self::Nat), ("l2", Self::L2), ("ipip", Self::Ipip), ("gre", Self::Gre), ("gue", Self::Gue)];
+}
+
+impl Keyword for Algorithm {
+    const WORDS: &[(&str, Self)] = &[("maglev", Self::Maglev), ("ring", Self::Ring), ("rendezvous", Self::Rendezvous), ("modulo", Self::Modulo), ("nginx", Self::Nginx), ("least-connections", Self::LeastConnections)];
+}
+
+impl Keyword for OnDown {
+    const WORDS: &[(&str, Self)] = &[("keep", Self::Keep), ("close", Self::Close)];
+}
+
+impl Keyword for Protocol {
+    const WORDS: &[(&str, Self)] = &[("tcp", Self::Tcp), ("udp", Self::Udp)];
+}
+
+impl Keyword for HashOn {
+    const WORDS: &[(&str, Self)] = &[("5-tuple", Self::FiveTuple), ("source", Self::Source)];
 }

@@ -1,0 +1,265 @@
+//! Reads typed values out of TOML, so that every complaint can point at its place in the file.
+
+use std::{
+    fmt::Display,
+    ops::{Range, RangeInclusive},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+/// What is wrong, and at which bytes of the file.
+#[derive(Debug)]
+pub struct Fault {
+    pub span: Range<usize>,
+    pub message: String,
+}
+
+pub type Result<T> = std::result::Result<T, Fault>;
+
+/// A set of words that a key accepts.
+pub trait Keyword: Copy + PartialEq + 'static {
+    const WORDS: &[(&str, Self)];
+
+    /// The value as the file spells it.
+    fn word(self) -> &'static str {
+        Self::WORDS.iter().find(|(_, value)| *value == self).map_or("", |(word, _)| word)
+    }
+}
+
+/// One key's value, or one item of its list.
+#[derive(Clone, Copy)]
+pub struct Value<'a> {
+    key: &'static str,
+    toml: &'a Spanned<DeValue<'a>>,
+    folder: &'a Path,
+}
+
+impl<'a> Value<'a> {
+    pub fn fault(self, message: impl Display) -> Fault {
+        Fault { span: self.toml.span(), message: format!("{}: {message}", self.key) }
+    }
+
+    fn mismatch(self, expected: impl Display) -> Fault {
+        self.fault(format!("expected {expected}, found {}", self.toml.get_ref().type_str()))
+    }
+
+    pub fn is_table(self) -> bool {
+        self.toml.get_ref().is_table()
+    }
+
+    pub fn text(self) -> Result<&'a str> {
+        self.toml.get_ref().as_str().ok_or_else(|| self.mismatch("text in quotes"))
+    }
+
+    /// Text, less any spaces around it, as `parse` understands it.
+    pub fn parsed<T, E: Display>(
+        self,
+        parse: impl FnOnce(&str) -> std::result::Result<T, E>,
+    ) -> Result<T> {
+        parse(self.text()?.trim()).map_err(|error| self.fault(error))
+    }
+
+    pub fn flag(self) -> Result<bool> {
+        self.toml.get_ref().as_bool().ok_or_else(|| self.mismatch("true or false, without quotes"))
+    }
+
+    /// `false` turns the feature off; anything else is for `read`.
+    pub fn unless_false<T>(self, read: impl FnOnce(Self) -> Result<T>) -> Result<Option<T>> {
+        if self.toml.get_ref().as_bool() == Some(false) { Ok(None) } else { read(self).map(Some) }
+    }
+
+    pub fn float(self) -> Result<f64> {
+        match self.toml.get_ref() {
+            DeValue::Float(float) => float.as_str().parse().map_err(|error| self.fault(error)),
+            DeValue::Integer(_) => self.number(0..=u32::MAX).map(f64::from),
+            _ => Err(self.mismatch("a number, without quotes")),
+        }
+    }
+
+    pub fn number<T: TryFrom<i64> + PartialOrd + Display>(
+        self,
+        range: RangeInclusive<T>,
+    ) -> Result<T> {
+        let DeValue::Integer(digits) = self.toml.get_ref() else {
+            return Err(self.mismatch("a whole number, without quotes"));
+        };
+        i64::from_str_radix(digits.as_str(), digits.radix())
+            .ok()
+            .and_then(|number| T::try_from(number).ok())
+            .filter(|number| range.contains(number))
+            .ok_or_else(|| self.fault(format!("must be from {} to {}", range.start(), range.end())))
+    }
+
+    pub fn duration(self, range: RangeInclusive<Duration>) -> Result<Duration> {
+        const FORM: &str = r#"a duration with its unit, such as "500ms", "2s" or "1h""#;
+        let text = self.text().map_err(|_| self.mismatch(FORM))?;
+        // In lower case, "5M" is minutes and not months.
+        let duration = humantime::parse_duration(&text.trim().to_lowercase())
+            .map_err(|_| self.fault(format!("{text:?} is not {FORM}")))?;
+        if !range.contains(&duration) {
+            let [min, max] = [*range.start(), *range.end()].map(humantime::format_duration);
+            return Err(self.fault(format!("must be from {min} to {max}")));
+        }
+        Ok(duration)
+    }
+
+    pub fn keyword<T: Keyword>(self) -> Result<T> {
+        let text = self.text()?.trim();
+        let found = T::WORDS.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
+        found.map(|&(_, value)| value).ok_or_else(|| {
+            let words: Vec<_> = T::WORDS.iter().map(|&(word, _)| word).collect();
+            self.fault(format!("{text:?} is not one of {}", words.join(", ")))
+        })
+    }
+
+    /// A relative path starts from the config file's folder.
+    pub fn path(self) -> Result<PathBuf> {
+        match self.text()? {
+            "" => Err(self.fault("the path is empty")),
+            path => Ok(self.folder.join(path)),
+        }
+    }
+
+    /// The items of a list. A lone value is a list of one.
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        let items: &[_] = match self.toml.get_ref() {
+            DeValue::Array(items) => items,
+            _ => std::slice::from_ref(self.toml),
+        };
+        items.iter().map(move |toml| Self { toml, ..self })
+    }
+
+    /// A list that is not empty.
+    pub fn list<T>(self, read: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
+        let items: Vec<T> = self.items().map(read).collect::<Result<_>>()?;
+        if items.is_empty() {
+            return Err(self.fault("the list is empty: add to it, or remove the key"));
+        }
+        Ok(items)
+    }
+
+    /// Reads a table, and refuses any key that `read` did not ask for.
+    pub fn section<T>(self, read: impl FnOnce(&mut Section<'a>) -> Result<T>) -> Result<T> {
+        let table = self.toml.get_ref().as_table().ok_or_else(|| self.mismatch("a table"))?;
+        Section::new(self.key, self.toml.span(), Some(table), self.folder).read(read)
+    }
+}
+
+/// A table being read. Keys match in any letter case.
+pub struct Section<'a> {
+    title: &'static str,
+    span: Range<usize>,
+    table: Option<&'a DeTable<'a>>,
+    folder: &'a Path,
+    known: Vec<&'static str>,
+}
+
+impl<'a> Section<'a> {
+    pub fn new(
+        title: &'static str,
+        span: Range<usize>,
+        table: Option<&'a DeTable<'a>>,
+        folder: &'a Path,
+    ) -> Self {
+        Self { title, span, table, folder, known: Vec::new() }
+    }
+
+    pub fn read<T>(mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let value = read(&mut self)?;
+        let mut unused = self.known.clone();
+        for key in self.table.into_iter().flat_map(DeTable::keys) {
+            let matches = |known: &&str| known.eq_ignore_ascii_case(key.get_ref());
+            let message = if unused.iter().any(matches) {
+                unused.retain(|known| !matches(known));
+                continue;
+            } else if self.known.iter().any(matches) {
+                format!("{:?} is given twice, in different letter case", key.get_ref())
+            } else {
+                let mend = match self.known.iter().find(|known| resembles(key.get_ref(), known)) {
+                    Some(known) => format!("did you mean `{known}`?"),
+                    None => format!("the keys here are {}", self.known.join(", ")),
+                };
+                format!("unknown key {:?} in {}: {mend}", key.get_ref(), self.title)
+            };
+            return Err(Fault { span: key.span(), message });
+        }
+        Ok(value)
+    }
+
+    fn find(&self, key: &'static str) -> Option<Value<'a>> {
+        let (_, toml) = self.table?.iter().find(|(k, _)| k.get_ref().eq_ignore_ascii_case(key))?;
+        Some(Value { key, toml, folder: self.folder })
+    }
+
+    pub fn get<T>(
+        &mut self,
+        key: &'static str,
+        read: impl FnOnce(Value<'a>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.known.push(key);
+        self.find(key).map(read).transpose()
+    }
+
+    pub fn require<T>(
+        &mut self,
+        key: &'static str,
+        read: impl FnOnce(Value<'a>) -> Result<T>,
+    ) -> Result<T> {
+        self.get(key, read)?.ok_or_else(|| {
+            let mut keys = self.table.into_iter().flat_map(DeTable::keys);
+            match keys.find(|typed| resembles(typed.get_ref(), key)) {
+                Some(typo) => Fault {
+                    span: typo.span(),
+                    message: format!("unknown key {:?}: did you mean `{key}`?", typo.get_ref()),
+                },
+                None => self.fault(key, format!("missing from this {}", self.title)),
+            }
+        })
+    }
+
+    /// Reads a table within this one. If it is absent, `read` sees an empty table.
+    pub fn section<T>(
+        &mut self,
+        key: &'static str,
+        read: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        match self.get(key, Ok)? {
+            Some(value) => value.section(read),
+            None => Self::new(key, self.span.clone(), None, self.folder).read(read),
+        }
+    }
+
+    /// A complaint about `key`, placed at the section's start if the key is absent.
+    pub fn fault(&self, key: &'static str, message: impl Display) -> Fault {
+        match self.find(key) {
+            Some(value) => value.fault(message),
+            None => Fault { span: self.span.clone(), message: format!("{key}: {message}") },
+        }
+    }
+
+    /// Refuses each of `keys` that is present, if `condition` holds.
+    pub fn refuse(&self, condition: bool, keys: &[&'static str], why: &str) -> Result<()> {
+        let present = keys.iter().filter(|_| condition).find_map(|key| self.find(key));
+        present.map_or(Ok(()), |value| Err(value.fault(why)))
+    }
+
+    /// Runs `read`, and refuses every key that it asks for if `condition` holds.
+    pub fn refusing<T>(
+        &mut self,
+        condition: bool,
+        why: &str,
+        read: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let first = self.known.len();
+        let value = read(self)?;
+        self.refuse(condition, &self.known[first..], why).map(|()| value)
+    }
+}
+
+fn resembles(typed: &str, known: &str) -> bool {
+    typed.len() < 64 && strsim::osa_distance(&typed.to_lowercase(), known) <= 1 + known.len() / 8
+}
