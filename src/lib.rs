@@ -2,5 +2,7 @@
 
 pub mod cli;
 pub mod config;
+pub mod control;
+pub mod metrics;
 pub mod plane;
 pub mod snapshot;

@@ -31,6 +31,34 @@ pub trait DataPlane: Send + Sync {
 /// If a commit fails during a reload, every plane is given the previous snapshot again.
 pub type Commit<'a> = Box<dyn FnOnce() -> anyhow::Result<()> + 'a>;
 
+/// How the proxy tells the control plane about its connects, for passive ejection. It never blocks.
+#[derive(Clone)]
+pub struct Feedback(Arc<dyn Fn(Connect) + Send + Sync>);
+
+/// The outcome of a connect to a backend.
+#[derive(Clone, Debug)]
+pub struct Connect {
+    pub service: Name,
+    pub backend: SocketAddr,
+    pub succeeded: bool,
+}
+
+impl Feedback {
+    pub fn new(deliver: impl Fn(Connect) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(deliver))
+    }
+
+    /// The backend refused or did not answer. This host's own shortages are not reported.
+    pub fn connect_failed(&self, service: &Name, backend: SocketAddr) {
+        self.0(Connect { service: service.clone(), backend, succeeded: false });
+    }
+
+    /// The first success after a failure.
+    pub fn connect_recovered(&self, service: &Name, backend: SocketAddr) {
+        self.0(Connect { service: service.clone(), backend, succeeded: true });
+    }
+}
+
 /// A data plane's counters. Totals never fall while their service or backend exists.
 #[derive(Clone, Debug, Default)]
 pub struct Traffic {

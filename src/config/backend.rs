@@ -4,7 +4,6 @@ use super::{
     Algorithm, Forward, Keyword, Name, Service, limits,
     reader::{self, Value},
 };
-use maglev_hash::TableSize;
 use std::net::{IpAddr, SocketAddr};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,6 +23,10 @@ pub enum Target {
 }
 
 impl Target {
+    pub fn host(&self) -> Option<&Name> {
+        if let Self::Host(host, _) = self { Some(host) } else { None }
+    }
+
     /// The identity of a backend that has no name of its own.
     pub fn name(&self) -> Name {
         match self {
@@ -130,13 +133,7 @@ impl Service {
         if count > limits::BACKENDS_PER_SERVICE {
             return Err(format!("over the limit of {} backends", limits::BACKENDS_PER_SERVICE));
         }
-        if count as u64 > size {
-            // A hundred slots each keeps shares within 1% of one another.
-            let prime = TableSize::at_least(count as u32 * 100).map_or(0, TableSize::get);
-            return Err(format!(
-                "{count} backends do not fit in {size} slots: set table_size = {prime}"
-            ));
-        }
+        self.table_size.check_fits(count).map_err(|error| error.to_string())?;
         match self.algorithm {
             Algorithm::Ring | Algorithm::Nginx
                 if weight * u64::from(self.points) > limits::RING_POINTS =>

@@ -129,7 +129,8 @@ fn read_active(s: &mut Section, kind: Kind) -> Result<Option<Health>> {
 
 fn read_check(s: &mut Section, kind: Kind) -> Result<Check> {
     let web = matches!(kind, Kind::Http | Kind::Https);
-    let send = s.refusing(web, "needs kind = \"tcp\" or \"udp\"", |s| bytes(s, "send", "send_hex"))?;
+    let send =
+        s.refusing(web, "needs kind = \"tcp\" or \"udp\"", |s| bytes(s, "send", "send_hex"))?;
     let expect = bytes(s, "expect", "expect_hex")?;
     let trust = s.refusing(kind != Kind::Https, "needs kind = \"https\"", read_trust)?;
     let http = s.refusing(!web, "needs kind = \"http\" or \"https\"", |s| {

@@ -7,7 +7,7 @@ pub const REQUEST_BYTES: usize = 16 << 20;
 pub const SERVICES: usize = 4096;
 pub const BACKENDS_PER_SERVICE: usize = 16_384;
 pub const BACKENDS: usize = 250_000;
-pub const TABLE_SIZE: u32 = 5_000_011;
+pub const TABLE_SIZE: u64 = 5_000_011;
 /// The sum of all services' table sizes.
 pub const SLOTS: u64 = 500_000_000;
 /// A ring's `points` times the sum of its weights.

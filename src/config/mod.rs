@@ -54,6 +54,10 @@ impl Config {
     }
 
     fn read(file: &mut Section) -> reader::Result<Self> {
+        Ok(Self { services: file.require("service", read_services)?, ..Self::read_settings(file)? })
+    }
+
+    fn read_settings(file: &mut Section) -> reader::Result<Self> {
         Ok(Self {
             admin: file.section("admin", Admin::read)?,
             proxy: file.section("proxy", Proxy::read)?,
@@ -61,8 +65,16 @@ impl Config {
             name_servers: file.section("dns", |dns| {
                 Ok(dns.get("servers", |v| v.list(name_server))?.unwrap_or_default())
             })?,
-            services: file.require("service", read_services)?,
+            services: Vec::new(),
         })
+    }
+}
+
+/// The default settings, with no services.
+impl Default for Config {
+    fn default() -> Self {
+        let empty = Section::new("file", 0..0, None, Path::new(""));
+        empty.read(Self::read_settings).expect("every setting has a default")
     }
 }
 

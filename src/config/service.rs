@@ -7,7 +7,7 @@ use super::{
     limits::{self, DAY, HOUR, SECOND},
     reader::{Result, Section, Value},
 };
-use maglev_hash::TableSize;
+use maglev_hash::{Ring, TableSize};
 use std::{
     collections::HashSet,
     net::{IpAddr, SocketAddr},
@@ -46,9 +46,6 @@ pub struct Service {
 pub(super) const PROXY_ONLY: &str =
     "only the proxy can honour this: remove it, or set forward = \"proxy\"";
 
-const TABLE_SIZE: u32 = 65537;
-const POINTS: u32 = 160;
-
 impl Service {
     pub(super) fn read(s: &mut Section) -> Result<Self> {
         let name = s.require("name", |v| v.parsed(super::name))?;
@@ -70,9 +67,10 @@ impl Service {
             forward,
             algorithm,
             hash_on: s.get("hash_on", Value::keyword)?.unwrap_or(usual_key),
-            table_size: TableSize::new(size.unwrap_or(TABLE_SIZE))
+            table_size: size
+                .map_or(Ok(TableSize::DEFAULT), TableSize::new)
                 .map_err(|error| s.fault("table_size", error))?,
-            points: s.get("points", |v| v.number(1..=100_000))?.unwrap_or(POINTS),
+            points: s.get("points", |v| v.number(1..=100_000))?.unwrap_or(Ring::DEFAULT_POINTS),
             idle_timeout: s
                 .get("idle_timeout", |v| v.duration(SECOND..=DAY))?
                 .unwrap_or(usual_idle),
@@ -127,12 +125,12 @@ impl Service {
             ),
             (
                 "table_size",
-                nginx && self.table_size.get() != TABLE_SIZE,
+                nginx && self.table_size != TableSize::DEFAULT,
                 "nginx's ring has no table: remove this",
             ),
             (
                 "points",
-                self.algorithm != Algorithm::Ring && self.points != POINTS,
+                self.algorithm != Algorithm::Ring && self.points != Ring::DEFAULT_POINTS,
                 "needs algorithm = \"ring\"",
             ),
             (
@@ -283,11 +281,25 @@ pub enum OnDown {
 }
 
 impl Keyword for Forward {
-    const WORDS: &[(&str, Self)] = &[("proxy", Self::Proxy), ("nat", Self::Nat), ("l2", Self::L2), ("ipip", Self::Ipip), ("gre", Self::Gre), ("gue", Self::Gue)];
+    const WORDS: &[(&str, Self)] = &[
+        ("proxy", Self::Proxy),
+        ("nat", Self::Nat),
+        ("l2", Self::L2),
+        ("ipip", Self::Ipip),
+        ("gre", Self::Gre),
+        ("gue", Self::Gue),
+    ];
 }
 
 impl Keyword for Algorithm {
-    const WORDS: &[(&str, Self)] = &[("maglev", Self::Maglev), ("ring", Self::Ring), ("rendezvous", Self::Rendezvous), ("modulo", Self::Modulo), ("nginx", Self::Nginx), ("least-connections", Self::LeastConnections)];
+    const WORDS: &[(&str, Self)] = &[
+        ("maglev", Self::Maglev),
+        ("ring", Self::Ring),
+        ("rendezvous", Self::Rendezvous),
+        ("modulo", Self::Modulo),
+        ("nginx", Self::Nginx),
+        ("least-connections", Self::LeastConnections),
+    ];
 }
 
 impl Keyword for OnDown {

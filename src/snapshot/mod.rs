@@ -1,16 +1,20 @@
 //! What the control plane publishes: services, backends and tables, immutable and all at once.
 
 mod table;
+mod tables;
 
 pub use table::Table;
+pub use tables::{Selection, Tables};
 
-use crate::config::{self, Name};
-use std::{net::SocketAddr, sync::Arc, time::Instant};
+use crate::config::{self, Config, Name};
+use maglev_packet::flow_hash;
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Instant};
 
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     /// Rises by one with each change.
     pub generation: u64,
+    pub config: Arc<Config>,
     /// In the file's order. A service's `Arc` stays the same while nothing about it changes.
     pub services: Vec<Arc<Service>>,
 }
@@ -21,7 +25,7 @@ impl Snapshot {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     pub config: Arc<config::Service>,
     /// Primaries by name, then backups by name. No two share a name or an address.
@@ -32,9 +36,52 @@ pub struct Service {
     pub starting: bool,
     /// Backends, current or removed, whose flows must end now: TCP is reset and UDP moves. Sorted.
     pub evicted: Vec<SocketAddr>,
+    /// Slots that have changed backend, over all changes so far.
+    pub slots_moved: u64,
 }
 
 impl Service {
+    /// The hash that places a flow from `client` to the address `local`.
+    pub fn hash(&self, client: SocketAddr, local: SocketAddr) -> u64 {
+        let config = &self.config;
+        let own = self.table.as_ref().and_then(|table| table.own_hash(client.ip()));
+        own.unwrap_or_else(|| flow_hash(config.hash_on, config.protocol, client, local))
+    }
+
+    /// The index of the backend that the table gives this flow.
+    pub fn choose(&self, client: SocketAddr, local: SocketAddr) -> Option<usize> {
+        self.table.as_ref()?.owner(self.hash(client, local))
+    }
+
+    /// Every serving backend once: the chosen one, then those that would follow if it failed.
+    pub fn candidates(&self, client: SocketAddr, local: SocketAddr) -> impl Iterator<Item = usize> {
+        let hash = self.hash(client, local);
+        let walk = self.table.iter().flat_map(move |table| table.walk(hash));
+        walk.filter(|&index| self.backends[index].serving)
+    }
+
+    /// The fraction of new flows that the table gives the backend at `index`.
+    pub fn share(&self, index: usize) -> f64 {
+        self.table.as_ref().and_then(|table| table.shares().get(index).copied()).unwrap_or(0.0)
+    }
+
+    /// The table's slots, or none if it has no table.
+    pub fn slots(&self) -> &[u16] {
+        self.table.as_ref().map_or(&[], |table| table.slots())
+    }
+
+    /// How many slots lead to another address than in `old`. A new table size moves them all.
+    pub fn slots_moved_from(&self, old: &Self) -> u64 {
+        if old.slots().len() != self.slots().len() {
+            return self.slots().len() as u64;
+        }
+        let index: HashMap<_, u16> = self.backends.iter().map(|b| b.address).zip(0..).collect();
+        let renumbered: Vec<_> =
+            old.backends.iter().map(|b| index.get(&b.address).map_or(u16::MAX, |&i| i)).collect();
+        let pairs = old.slots().iter().zip(self.slots());
+        pairs.filter(|&(&was, &is)| renumbered[usize::from(was)] != is).count() as u64
+    }
+
     pub fn evicts(&self, backend: SocketAddr) -> bool {
         self.evicted.binary_search(&backend).is_ok()
     }
@@ -60,4 +107,8 @@ pub struct Backend {
     pub serving: bool,
     /// When it began serving, for slow start. `None` if it has served since its service started.
     pub serving_since: Option<Instant>,
+    /// Why its check fails.
+    pub failure: Option<Name>,
+    /// How often it has gone down or come back up.
+    pub health_changes: u64,
 }

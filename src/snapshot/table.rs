@@ -1,13 +1,179 @@
-//! Slot tables.
+//! A pool's placement, and the effective table that is left when only some of the pool serves.
 
+use crate::config::{self, Algorithm, Name};
+use either::Either;
+use maglev_hash::{Backends, Fill, Placement, Ring, TableSize};
+use std::{
+    io::Write,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Instant,
+};
+use xxhash_rust::xxh64::Xxh64;
+
+/// Everything that a pool's placement depends on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Recipe {
+    /// `None` is nginx's ring.
+    fill: Option<Fill>,
+    size: TableSize,
+    /// By name.
+    members: Vec<(Name, u32, SocketAddr)>,
+}
+
+impl Recipe {
+    pub fn new<'a>(
+        config: &config::Service,
+        members: impl Iterator<Item = &'a super::Backend>,
+    ) -> Self {
+        let fill = match config.algorithm {
+            // The table breaks least-connections' ties.
+            Algorithm::Maglev | Algorithm::LeastConnections => Some(Fill::Maglev),
+            Algorithm::Ring => Some(Fill::Ring { points: config.points }),
+            Algorithm::Rendezvous => Some(Fill::Rendezvous),
+            Algorithm::Modulo => Some(Fill::Modulo),
+            Algorithm::Nginx => None,
+        };
+        let members = members.map(|b| (b.name.clone(), b.weight.max(1), b.address)).collect();
+        Self { fill, size: config.table_size, members }
+    }
+}
+
+/// Where keys go while every member is available. Failures and drains leave it alone.
+#[derive(Debug)]
+pub(super) enum Pool {
+    Slots(maglev_hash::Table),
+    Nginx(Ring, Vec<SocketAddr>),
+}
+
+impl Pool {
+    pub fn build(recipe: &Recipe) -> Self {
+        let start = Instant::now();
+        let members = recipe.members.iter().map(|(name, weight, _)| (name, *weight));
+        let pool = Backends::weighted(members).and_then(|backends| match recipe.fill {
+            Some(fill) => maglev_hash::Table::new(fill, &backends, recipe.size).map(Self::Slots),
+            None => {
+                let addresses: Vec<_> = recipe.members.iter().map(|member| member.2).collect();
+                let ring = Ring::nginx_at(&backends, |index| addresses[index].to_string())?;
+                Ok(Self::Nginx(ring, addresses))
+            }
+        });
+        crate::metrics::table_built(start.elapsed());
+        pool.expect("a service's backends are distinct, and have passed `can_hold`")
+    }
+}
+
+/// One member of a pool, as a service sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Seat {
+    /// Its index among the service's backends.
+    pub backend: u16,
+    pub serving: bool,
+}
+
+/// Where a service's new flows go. Every index is into the service's backends.
 #[derive(Debug)]
 pub struct Table {
-    slots: Vec<u16>,
+    pool: Arc<Pool>,
+    seats: Vec<Seat>,
+    /// Absent when the pool's own slots are already right.
+    slots: Option<Vec<u16>>,
+    shares: Vec<f64>,
+    fingerprint: u64,
+}
+
+/// Equal tables are built once and shared, so identity is equality.
+impl PartialEq for Table {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
 }
 
 impl Table {
-    /// Each slot's backend, as an index into the service's backends. Only serving ones appear.
+    /// At least one of `seats` is serving.
+    pub(super) fn build(pool: Arc<Pool>, seats: Vec<Seat>) -> Self {
+        let (slots, pool_shares, fingerprint) = match &*pool {
+            Pool::Slots(table) => {
+                let untouched =
+                    (0..).zip(&seats).all(|(index, seat)| seat.serving && seat.backend == index);
+                let walked = if untouched { None } else { table.effective(|i| seats[i].serving) };
+                let owners = walked.as_ref().unwrap_or(table.owners());
+                let backend = |&member: &u16| seats[usize::from(member)].backend;
+                let slots = (!untouched).then(|| owners.slots().iter().map(backend).collect());
+                (slots, owners.shares(), owners.fingerprint())
+            }
+            Pool::Nginx(ring, addresses) => {
+                let serving = ring.backends().iter().zip(&seats);
+                let weights: Vec<_> = serving
+                    .map(|(member, seat)| member.weight() * u32::from(seat.serving))
+                    .collect();
+                let mut digest = Xxh64::new(0);
+                for (address, weight) in addresses.iter().zip(&weights).filter(|(_, w)| **w > 0) {
+                    digest.update(format!("{address}={weight}\n").as_bytes());
+                }
+                let total = f64::from(weights.iter().sum::<u32>());
+                (None, weights.iter().map(|&w| f64::from(w) / total).collect(), digest.digest())
+            }
+        };
+        let mut shares = vec![0.0; seats.last().map_or(0, |seat| usize::from(seat.backend) + 1)];
+        for (seat, share) in seats.iter().zip(pool_shares) {
+            shares[usize::from(seat.backend)] = share;
+        }
+        Self { pool, seats, slots, shares, fingerprint }
+    }
+
+    /// Each slot's backend. Only serving ones appear. nginx's ring has no slots.
     pub fn slots(&self) -> &[u16] {
-        &self.slots
+        match (&self.slots, &*self.pool) {
+            (Some(slots), _) => slots,
+            (None, Pool::Slots(table)) => table.owners().slots(),
+            (None, Pool::Nginx(..)) => &[],
+        }
+    }
+
+    /// Equal on balancers that send every flow to a backend of the same name.
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    pub(super) fn shares(&self) -> &[f64] {
+        &self.shares
+    }
+
+    /// The slot of a flow's hash, if the table has slots.
+    pub fn slot(&self, hash: u64) -> Option<usize> {
+        match &*self.pool {
+            Pool::Slots(table) => Some(table.owners().slot(hash)),
+            Pool::Nginx(..) => None,
+        }
+    }
+
+    /// The backend for a flow's hash.
+    pub fn owner(&self, hash: u64) -> Option<usize> {
+        match self.slot(hash) {
+            Some(slot) => Some(self.slots()[slot].into()),
+            None => self.seats_along(hash).find(|seat| seat.serving).map(|s| s.backend.into()),
+        }
+    }
+
+    /// The pool's backends, serving or not, in this hash's order of preference.
+    pub fn walk(&self, hash: u64) -> impl Iterator<Item = usize> {
+        self.seats_along(hash).map(|seat| seat.backend.into())
+    }
+
+    fn seats_along(&self, hash: u64) -> impl Iterator<Item = Seat> {
+        let members = match &*self.pool {
+            Pool::Slots(table) => Either::Left(table.walk(hash)),
+            Pool::Nginx(ring, _) => Either::Right(ring.walk(hash)),
+        };
+        members.map(|member| self.seats[member])
+    }
+
+    /// nginx hashes the client's address as text, in place of the flow hash.
+    pub(super) fn own_hash(&self, client: IpAddr) -> Option<u64> {
+        let Pool::Nginx(ring, _) = &*self.pool else { return None };
+        let mut text = std::io::Cursor::new([0; 45]);
+        write!(text, "{}", client.to_canonical()).expect("no address is longer");
+        Some(ring.hash(&text.get_ref()[..text.position() as usize]))
     }
 }

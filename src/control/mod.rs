@@ -1,0 +1,308 @@
+//! The control plane: a state machine that is handed events and the time, and does no I/O.
+
+mod memory;
+mod overrides;
+mod plan;
+mod probes;
+mod roster;
+mod service;
+#[cfg(test)]
+mod tests;
+
+pub use memory::Memory;
+pub use overrides::{Action, Command, Override, Overrides};
+pub use plan::{Change, Move, Plan, ServicePlan, ShareChange};
+pub use probes::{Outcome, Probe, ProbeId};
+pub use roster::Roster;
+
+use crate::{
+    config::{Config, Name},
+    plane::Connect,
+    snapshot::{self, Snapshot, Tables},
+};
+use probes::{Probes, Verdict};
+use rayon::prelude::*;
+use roster::{Lookup, Lookups};
+use service::Service;
+use std::{collections::HashMap, mem, net::IpAddr, sync::Arc, time::Instant};
+
+/// Owns everything that decides where flows go.
+///
+/// The caller runs the [`probes`](Self::probes), looks up the [`hosts`](Self::hosts), and reports
+/// what it finds. After each batch of events, and at [`next_deadline`](Self::next_deadline), it
+/// calls [`publish`](Self::publish). Changes that can be refused return a new `Control` and leave
+/// this one alone, so the caller keeps whichever one the data planes accepted.
+#[derive(Clone, Default)]
+pub struct Control {
+    config: Arc<Config>,
+    overrides: Arc<Overrides>,
+    services: Vec<Service>,
+    by_name: HashMap<Name, usize>,
+    probes: Probes,
+    lookups: Lookups,
+    tables: Tables,
+    snapshot: Arc<Snapshot>,
+    /// Whether rosters changed since the probes were assigned to their services.
+    reassign: bool,
+    work_version: u64,
+    notices: Vec<Notice>,
+}
+
+/// Something that an operator would want to hear of.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Notice {
+    pub warning: bool,
+    pub text: String,
+}
+
+impl Control {
+    pub fn new(config: Config, overrides: Overrides, now: Instant) -> Result<Self, String> {
+        Self { overrides: Arc::new(overrides), ..Self::default() }.reloaded(config, now)
+    }
+
+    /// This state under another config. Services are matched by name.
+    pub fn reloaded(&self, config: Config, now: Instant) -> Result<Self, String> {
+        let mut next = self.clone();
+        let mut before: HashMap<_, _> =
+            next.services.drain(..).map(|service| (service.config.name.clone(), service)).collect();
+        next.by_name = config.services.iter().map(|s| s.name.clone()).zip(0..).collect();
+        for (index, config) in config.services.iter().enumerate() {
+            match before.remove(&config.name) {
+                Some(same) if same.config == *config => next.services.push(same),
+                old => {
+                    let old = old.unwrap_or_else(|| Service::new(config.clone()));
+                    next.services.push(old);
+                    next.services[index].config = config.clone();
+                    next.enrol(index, now)?;
+                }
+            }
+        }
+        next.config = Arc::new(config);
+        next.assign();
+        Ok(next)
+    }
+
+    /// This state after an operator's command, and the name of the backend concerned.
+    pub fn commanded(&self, command: &Command, now: Instant) -> Result<(Self, Name), String> {
+        let mut next = self.clone();
+        let overrides = Arc::make_mut(&mut next.overrides);
+        let index = self.by_name.get(command.service.as_str()).copied();
+        // An override can outlive its backend and its service, and must still be removable.
+        let name = if command.action == Action::Reset
+            && overrides.reset(&command.service, &command.backend)
+        {
+            command.backend.as_str().into()
+        } else {
+            let index =
+                index.ok_or_else(|| format!("no service is named {:?}", command.service))?;
+            let service = &self.services[index];
+            overrides.apply(command, &service.config, &service.roster)?
+        };
+        index.map_or(Ok(()), |index| next.enrol(index, now))?;
+        next.assign();
+        Ok((next, name))
+    }
+
+    /// Takes one result of a probe.
+    pub fn probed(&mut self, id: ProbeId, outcome: Outcome, now: Instant) {
+        let Some(watch) = self.probes.get_mut(id) else { return };
+        let Some(old) = watch.record(outcome) else { return };
+        let (address, verdict) = (watch.probe.address, watch.verdict.clone());
+        let users = watch.users.clone();
+        for &index in &users {
+            match old {
+                Verdict::Unknown => self.services[index].first_result(&self.probes, now),
+                _ => self.services[index].wake(now),
+            }
+        }
+        let whose = || match users[..] {
+            [only] => format!("service {:?}", self.services[only].config.name),
+            _ => format!("{} services", users.len()),
+        };
+        match (old, verdict) {
+            (_, Verdict::Down(why)) => self.warn(format!("{}: {address} is down: {why}", whose())),
+            (Verdict::Down(_), _) => self.tell(format!("{}: {address} is up", whose())),
+            _ => {}
+        }
+    }
+
+    /// Takes the answer for a DNS name. A failure, or an empty answer, keeps the last good one.
+    pub fn resolved(&mut self, host: &Name, answer: Result<Vec<IpAddr>, String>, now: Instant) {
+        let Some(lookup) = self.lookups.get_mut(host) else { return };
+        let kept = |why| Lookup { addresses: lookup.addresses.clone(), failure: Some(why) };
+        let next = match answer {
+            Ok(addresses) if addresses.is_empty() => kept("it has no addresses".into()),
+            Ok(mut addresses) => {
+                addresses.sort_unstable();
+                addresses.dedup();
+                Lookup { addresses, failure: None }
+            }
+            Err(why) => kept(why),
+        };
+        if mem::replace(lookup, next) == *lookup {
+            return;
+        }
+        if lookup.failure.is_none() {
+            let text = format!("{host} resolves to {:?}", lookup.addresses);
+            self.tell(text);
+        }
+        for index in 0..self.services.len() {
+            if self.services[index].roster.hosts().any(|used| used == host) {
+                self.enrol(index, now).expect("addresses that do not fit are left out");
+            }
+        }
+    }
+
+    /// Takes the outcome of one of the proxy's connects.
+    pub fn connected(&mut self, connect: &Connect, now: Instant) {
+        let Connect { service, backend, succeeded } = connect;
+        if let Some(&index) = self.by_name.get(service)
+            && self.services[index].connect(*backend, *succeeded, now)
+        {
+            self.warn(format!("service {service:?}: {backend} is ejected after failed connects"));
+        }
+    }
+
+    /// The next snapshot, if anything that it holds has changed.
+    pub fn publish(&mut self, now: Instant) -> Option<Arc<Snapshot>> {
+        if self.reassign {
+            self.assign();
+        }
+        let (mut drafts, mut selections) = (Vec::new(), Vec::new());
+        for service in self.services.iter_mut().filter(|s| s.due.is_some_and(|due| due <= now)) {
+            let (draft, selection) = service.decide(&self.probes, &self.lookups, now);
+            drafts.push((service, draft, selection.is_some()));
+            selections.extend(selection);
+        }
+        if !selections.is_empty() {
+            let tables = self.tables.get(selections);
+            let serving = drafts.iter_mut().filter(|(.., serves)| *serves);
+            serving.zip(tables).for_each(|((_, draft, _), table)| draft.table = Some(table));
+        }
+        drafts.retain(|(service, draft, _)| service.published.as_deref() != Some(draft));
+        if drafts.is_empty() && Arc::ptr_eq(&self.config, &self.snapshot.config) {
+            return None;
+        }
+
+        let changes =
+            drafts.iter().map(|(service, draft, _)| (service.published.as_deref(), draft));
+        let moved = slots_moved(changes);
+        for ((service, mut draft, _), moved) in drafts.into_iter().zip(moved) {
+            let refusing =
+                |service: &snapshot::Service| service.table.is_none() && !service.starting;
+            if refusing(&draft) && !service.published.as_deref().is_some_and(refusing) {
+                let text = format!("service {:?} has no backend for new flows", draft.config.name);
+                self.notices.push(Notice { warning: true, text });
+            }
+            service.slots_moved += moved;
+            draft.slots_moved = service.slots_moved;
+            service.published = Some(Arc::new(draft));
+        }
+        self.snapshot = Arc::new(Snapshot {
+            generation: self.snapshot.generation + 1,
+            config: self.config.clone(),
+            services: self.services.iter().filter_map(|s| s.published.clone()).collect(),
+        });
+        Some(self.snapshot.clone())
+    }
+
+    /// When [`publish`](Self::publish) may have news even if nothing else happens.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.services.iter().filter_map(|service| service.due).min()
+    }
+
+    /// Whether every backend has had its first lookup and its first check.
+    pub fn is_settled(&self) -> bool {
+        !self.lookups.values().any(Lookup::is_pending) && !self.probes.any_unknown()
+    }
+
+    /// The last snapshot published.
+    pub fn snapshot(&self) -> &Arc<Snapshot> {
+        &self.snapshot
+    }
+
+    pub fn overrides(&self) -> &Arc<Overrides> {
+        &self.overrides
+    }
+
+    /// Each service's roster, in the snapshot's order.
+    pub fn rosters(&self) -> Vec<Arc<Roster>> {
+        self.services.iter().map(|service| service.roster.clone()).collect()
+    }
+
+    /// The probes to run, service by service. A shared one comes once for each service.
+    pub fn probes(&self) -> impl Iterator<Item = (ProbeId, &Arc<Probe>)> {
+        let members = self.services.iter().flat_map(|service| &service.members);
+        members.filter_map(|member| Some((member.probe?, self.probes.probe(member.probe?)?)))
+    }
+
+    /// The DNS names to keep looking up.
+    pub fn hosts(&self) -> impl Iterator<Item = &Name> {
+        self.lookups.keys()
+    }
+
+    /// Changes whenever the probes or the hosts may have.
+    pub fn work_version(&self) -> u64 {
+        self.work_version
+    }
+
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        mem::take(&mut self.notices)
+    }
+
+    /// Works out again who a service's backends are.
+    fn enrol(&mut self, index: usize, now: Instant) -> Result<(), String> {
+        let service = &mut self.services[index];
+        let about = |text: &String| format!("service {:?}: {text}", service.config.name);
+        let overrides = self.overrides.of(&service.config.name);
+        let roster = Roster::new(&service.config, overrides, &self.lookups)
+            .map_err(|why| about(&format!("with its overrides, {why}")))?;
+        let new = roster.warnings.iter().filter(|text| !service.roster.warnings.contains(text));
+        self.notices.extend(new.map(|text| Notice { warning: true, text: about(text) }));
+        service.enrol(roster, &mut self.probes, now);
+        self.reassign = true;
+        Ok(())
+    }
+
+    /// Keeps just the probes and lookups that some service needs.
+    fn assign(&mut self) {
+        let services = self.services.iter().enumerate();
+        self.probes.assign(services.flat_map(|(index, service)| {
+            service.members.iter().filter_map(move |member| Some((index, member.probe?)))
+        }));
+        let hosts = self.services.iter().flat_map(|service| service.roster.hosts());
+        let known = |host: &Name| self.lookups.get(host).cloned().unwrap_or_default();
+        self.lookups = hosts.map(|host| (host.clone(), known(host))).collect();
+        self.reassign = false;
+        self.work_version += 1;
+    }
+
+    fn tell(&mut self, text: String) {
+        self.notices.push(Notice { warning: false, text });
+    }
+
+    fn warn(&mut self, text: String) {
+        self.notices.push(Notice { warning: true, text });
+    }
+}
+
+/// How many slots each change gives to another backend. Services that share a pool share the count.
+fn slots_moved<'a>(
+    changes: impl Iterator<Item = (Option<&'a snapshot::Service>, &'a snapshot::Service)>,
+) -> Vec<u64> {
+    let table = |service: &snapshot::Service| service.table.as_ref().map(|t| Arc::as_ptr(t).addr());
+    let mut distinct = HashMap::new();
+    let keys: Vec<_> = changes
+        .map(|(old, new)| {
+            let old = old.filter(|old| !old.starting)?;
+            let key = (table(old)?, table(new)?);
+            distinct.insert(key, (old, new));
+            Some(key)
+        })
+        .collect();
+    let counts: HashMap<_, _> = distinct
+        .into_par_iter()
+        .map(|(key, (old, new))| (key, new.slots_moved_from(old)))
+        .collect();
+    keys.iter().map(|key| key.map_or(0, |key| counts[&key])).collect()
+}

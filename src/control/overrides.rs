@@ -1,0 +1,194 @@
+//! What the operator has changed by command, over the top of the file.
+
+use super::roster::{Entry, Roster};
+use crate::config::{self, Backend, Name, Target, limits};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, fmt, ops::Not};
+
+/// By service, then by backend. One whose backend has left the file is kept for its return.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Overrides(BTreeMap<Name, BTreeMap<Name, Override>>);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Override {
+    /// The address of a backend that the file does not list.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub added: Option<String>,
+    #[serde(skip_serializing_if = "Not::not")]
+    pub backup: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    pub removed: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    pub drained: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<u32>,
+}
+
+impl fmt::Display for Override {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let weight = self.weight.map(|weight| format!("weight {weight}"));
+        let parts = [
+            self.added.is_some().then_some("added"),
+            self.removed.then_some("removed"),
+            self.drained.then_some("drained"),
+            weight.as_deref(),
+        ];
+        f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// An operator's command about one backend.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Command {
+    pub action: Action,
+    pub service: String,
+    /// A name or an address; for `add`, an address.
+    pub backend: String,
+    /// For `weight`, and optionally for `add`.
+    pub weight: Option<u32>,
+    /// For `add`.
+    pub name: Option<String>,
+    /// For `add`.
+    #[serde(default)]
+    pub backup: bool,
+}
+
+impl Command {
+    pub fn new(action: Action, service: &str, backend: &str) -> Self {
+        let (service, backend) = (service.into(), backend.into());
+        Self { action, service, backend, weight: None, name: None, backup: false }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let adds = self.action == Action::Add;
+        match self.weight {
+            _ if !adds && (self.name.is_some() || self.backup) => {
+                Err("only `add` takes a name or marks a backup".into())
+            }
+            None if self.action == Action::Weight => Err("`weight` needs the new weight".into()),
+            Some(_) if !adds && self.action != Action::Weight => {
+                Err("only `add` and `weight` take a weight".into())
+            }
+            Some(weight) if weight > limits::WEIGHT => {
+                Err(format!("a weight is from 0 to {}", limits::WEIGHT))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    /// Add a backend that the file does not list
+    Add,
+    /// Take a backend out of the table; its flows go on
+    Remove,
+    /// Send a backend no new flows, and move nobody else's
+    Drain,
+    /// Undo a drain, a removal or a weight of 0
+    Enable,
+    /// Change a backend's weight
+    Weight,
+    /// Go back to what the file says
+    Reset,
+}
+
+impl Overrides {
+    pub fn iter(&self) -> impl Iterator<Item = (&Name, &Name, &Override)> {
+        let services = self.0.iter();
+        services.flat_map(|(service, all)| all.iter().map(move |(name, o)| (service, name, o)))
+    }
+
+    pub fn of(&self, service: &str) -> &BTreeMap<Name, Override> {
+        static NONE: BTreeMap<Name, Override> = BTreeMap::new();
+        self.0.get(service).unwrap_or(&NONE)
+    }
+
+    /// Drops an override. Returns whether there was one.
+    pub(super) fn reset(&mut self, service: &str, backend: &str) -> bool {
+        let found = self.0.get_mut(service).and_then(|all| all.remove(backend)).is_some();
+        self.0.retain(|_, all| !all.is_empty());
+        found
+    }
+
+    /// Records a command about `service`, and returns the name of the backend that it concerns.
+    pub(super) fn apply(
+        &mut self,
+        command: &Command,
+        service: &config::Service,
+        roster: &Roster,
+    ) -> Result<Name, String> {
+        command.check()?;
+        let current = |name: &Name| self.of(&service.name).get(name).cloned().unwrap_or_default();
+        let (name, change) = if command.action == Action::Add {
+            addition(command, service, roster, current)?
+        } else {
+            let entry = roster.find(service, &command.backend).ok_or_else(|| {
+                format!("service {:?} has no backend {:?}", service.name, command.backend)
+            })?;
+            let name = entry.backend.name.clone();
+            let change = amendment(command, entry, roster, current)?;
+            (name, change)
+        };
+        if change == Override::default() {
+            self.reset(&service.name, &name);
+        } else {
+            self.0.entry(service.name.clone()).or_default().insert(name.clone(), change);
+        }
+        Ok(name)
+    }
+}
+
+fn addition(
+    command: &Command,
+    service: &config::Service,
+    roster: &Roster,
+    current: impl Fn(&Name) -> Override,
+) -> Result<(Name, Override), String> {
+    let backend = Backend::new(service, command.backend.trim(), command.name.as_deref())?;
+    let clashes = |entry: &&Entry| {
+        entry.backend.name == backend.name || entry.backend.target == backend.target
+    };
+    if let Some(entry) = roster.entries.iter().find(clashes) {
+        let (name, old) = (entry.backend.name.clone(), current(&entry.backend.name));
+        if old.removed && entry.backend.target == backend.target {
+            return Ok((name, Override { removed: false, weight: command.weight, ..old }));
+        }
+        let target = entry.backend.target.name();
+        return Err(format!(
+            "service {:?} already has backend {name:?}, at {target}",
+            service.name
+        ));
+    }
+    let added = Some(Target::name(&backend.target).to_string());
+    let (weight, backup) = (command.weight, command.backup);
+    Ok((backend.name, Override { added, weight, backup, ..Override::default() }))
+}
+
+fn amendment(
+    command: &Command,
+    entry: &Entry,
+    roster: &Roster,
+    current: impl Fn(&Name) -> Override,
+) -> Result<Override, String> {
+    let old = current(&entry.backend.name);
+    Ok(match command.action {
+        Action::Remove if entry.by_command => Override::default(),
+        Action::Remove => Override { removed: true, ..old },
+        Action::Drain => Override { drained: true, ..old },
+        Action::Weight => Override { weight: command.weight, ..old },
+        Action::Enable => {
+            if let Some(host) = roster.source_of(entry).filter(|host| host.drained || host.removed)
+            {
+                return Err(format!("all of {} is out of service: enable that", host.backend.name));
+            }
+            let weight = old.weight.filter(|&weight| weight > 0);
+            let weight = weight.or((entry.listed_weight == 0).then_some(1));
+            Override { drained: false, removed: false, weight, ..old }
+        }
+        Action::Add | Action::Reset => Override::default(),
+    })
+}

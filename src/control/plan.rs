@@ -1,0 +1,143 @@
+//! What a change would move: the share of each service's flows, from whom and to whom.
+
+use super::{Control, Outcome, probes::Verdict};
+use crate::{config::Name, snapshot::Service};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Instant,
+};
+
+/// Clients tried where slots cannot be compared. The standard error is at most 0.25%.
+const SAMPLES: usize = 40_000;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub services: Vec<ServicePlan>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServicePlan {
+    pub name: Name,
+    pub change: Change,
+    /// The fraction of flows that would get another backend.
+    pub moved: f64,
+    /// Whether `moved` and `moves` come from a sample of clients, not from every slot.
+    pub estimated: bool,
+    /// Largest first.
+    pub moves: Vec<Move>,
+    pub backends: Vec<ShareChange>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Change {
+    Added,
+    Removed,
+    Changed,
+    Unchanged,
+}
+
+/// `None` stands for flows that are refused.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Move {
+    pub from: Option<Name>,
+    pub to: Option<Name>,
+    pub share: f64,
+}
+
+/// A backend's share, or `None` where it is not in the service.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShareChange {
+    pub name: Name,
+    pub before: Option<f64>,
+    pub after: Option<f64>,
+}
+
+impl Control {
+    /// Compares `next` with this state, supposing that every new backend passes its first check.
+    pub fn plan(&self, mut next: Self, now: Instant) -> Plan {
+        next.assign();
+        let ids: Vec<_> = next.probes().map(|(id, _)| id).collect();
+        for id in ids {
+            if *next.probes.verdict(Some(id)) == Verdict::Unknown {
+                next.probed(id, Outcome::Passed, now);
+            }
+        }
+        next.publish(now);
+
+        let find = |control: &Self, name: &Name| {
+            control.by_name.get(name).and_then(|&index| control.services[index].published.clone())
+        };
+        let kept = next.by_name.keys().chain(self.by_name.keys());
+        let pairs: BTreeMap<_, _> =
+            kept.map(|name| (name, (find(self, name), find(&next, name)))).collect();
+        let services = pairs.into_par_iter().map(|(name, (old, new))| compare(name, old, new));
+        let warnings = next.services.iter().flat_map(|service| {
+            let about = |text| format!("service {:?}: {text}", service.config.name);
+            service.roster.warnings.iter().map(about)
+        });
+        Plan { services: services.collect(), warnings: warnings.collect() }
+    }
+}
+
+fn compare(name: &Name, old: Option<Arc<Service>>, new: Option<Arc<Service>>) -> ServicePlan {
+    let mut shares: BTreeMap<&Name, [Option<f64>; 2]> = BTreeMap::new();
+    for (side, service) in [&old, &new].into_iter().enumerate() {
+        let Some(service) = service else { continue };
+        for (index, backend) in service.backends.iter().enumerate() {
+            shares.entry(&backend.name).or_default()[side] = Some(service.share(index));
+        }
+    }
+    let backends = shares.into_iter().map(|(name, [before, after])| ShareChange {
+        name: name.clone(),
+        before,
+        after,
+    });
+    let (change, (moves, estimated)) = match (&old, &new) {
+        (None, _) => (Change::Added, Default::default()),
+        (_, None) => (Change::Removed, Default::default()),
+        (Some(old), Some(new)) if Arc::ptr_eq(old, new) => (Change::Unchanged, Default::default()),
+        (Some(old), Some(new)) => (Change::Changed, moves(old, new)),
+    };
+    ServicePlan {
+        name: name.clone(),
+        change,
+        moved: moves.iter().fold(0.0, |sum, step| sum + step.share),
+        estimated,
+        moves,
+        backends: backends.collect(),
+    }
+}
+
+/// The moves between two states of a service, and whether they are estimated.
+fn moves(old: &Service, new: &Service) -> (Vec<Move>, bool) {
+    let key = |s: &Service| (s.config.hash_on, s.config.listen, s.config.protocol, s.slots().len());
+    let exact = key(old) == key(new) && !old.slots().is_empty();
+    let total = if exact { old.slots().len() } else { SAMPLES };
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut counts: HashMap<_, u32> = HashMap::new();
+    for slot in 0..total {
+        let (from, to) = if exact {
+            (Some(old.slots()[slot].into()), Some(new.slots()[slot].into()))
+        } else {
+            let client = SocketAddr::from((Ipv4Addr::from(random.u32(..)), random.u16(..)));
+            (old.choose(client, old.config.listen), new.choose(client, new.config.listen))
+        };
+        if from.map(|i| old.backends[i].address) != to.map(|i| new.backends[i].address) {
+            *counts.entry((from, to)).or_default() += 1;
+        }
+    }
+    let mut counts: Vec<_> = counts.into_iter().collect();
+    counts.sort_unstable_by_key(|&(pair, count)| (std::cmp::Reverse(count), pair));
+    let moves = counts.into_iter().map(|((from, to), count)| Move {
+        from: from.map(|index| old.backends[index].name.clone()),
+        to: to.map(|index| new.backends[index].name.clone()),
+        share: f64::from(count) / total as f64,
+    });
+    (moves.collect(), !exact)
+}
