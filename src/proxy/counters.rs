@@ -1,0 +1,212 @@
+//! What the workers count, without locks, and how it is added up when someone asks.
+
+use super::flow::Refusal;
+use crate::{
+    config::Name,
+    plane::{BackendTraffic, Counters, Latency, ServiceTraffic},
+};
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+use strum::{EnumCount, VariantNames};
+
+/// Workers beyond this many share shards, which bounds the memory of a large pool.
+const MAX_SHARDS: usize = 16;
+
+/// The way that bytes go. "In" is from client to backend.
+#[derive(Clone, Copy)]
+pub enum Way {
+    In,
+    Out,
+}
+
+/// One worker's part of a backend's totals, on a cache line of its own.
+#[derive(Default)]
+#[repr(align(64))]
+struct Shard {
+    bytes: [AtomicU64; 2],
+    packets: [AtomicU64; 2],
+    flows: AtomicU64,
+}
+
+pub struct BackendCounters {
+    pub name: Name,
+    pub address: SocketAddr,
+    /// Flows open or connecting. Limits and least-connections read this.
+    pub live: AtomicU32,
+    pub connect_failures: AtomicU64,
+    /// The last connect failed.
+    pub failing: AtomicBool,
+    shards: Box<[Shard]>,
+}
+
+impl BackendCounters {
+    fn shard(&self, worker: usize) -> &Shard {
+        &self.shards[worker & (self.shards.len() - 1)]
+    }
+
+    pub fn count_flow(&self, worker: usize) {
+        self.shard(worker).flows.fetch_add(1, Relaxed);
+    }
+
+    pub fn count_traffic(&self, worker: usize, way: Way, packets: u64, bytes: u64) {
+        let shard = self.shard(worker);
+        shard.bytes[way as usize].fetch_add(bytes, Relaxed);
+        if packets > 0 {
+            shard.packets[way as usize].fetch_add(packets, Relaxed);
+        }
+    }
+
+    fn add_to(&self, sum: &mut Counters) {
+        for shard in &self.shards {
+            sum.bytes_in += shard.bytes[Way::In as usize].load(Relaxed);
+            sum.bytes_out += shard.bytes[Way::Out as usize].load(Relaxed);
+            sum.packets_in += shard.packets[Way::In as usize].load(Relaxed);
+            sum.packets_out += shard.packets[Way::Out as usize].load(Relaxed);
+            sum.flows += shard.flows.load(Relaxed);
+        }
+        sum.connect_failures += self.connect_failures.load(Relaxed);
+    }
+
+    fn restore(&self, earlier: &Counters) {
+        self.count_traffic(0, Way::In, earlier.packets_in, earlier.bytes_in);
+        self.count_traffic(0, Way::Out, earlier.packets_out, earlier.bytes_out);
+        self.shard(0).flows.fetch_add(earlier.flows, Relaxed);
+        self.connect_failures.fetch_add(earlier.connect_failures, Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub struct ServiceCounters {
+    /// Flows open, with a backend or still without.
+    pub live: AtomicU32,
+    pub retries: AtomicU64,
+    refusals: [AtomicU64; Refusal::COUNT],
+    latency: [AtomicU64; Latency::BOUNDS.len() + 1],
+    latency_nanos: AtomicU64,
+    roster: Mutex<Roster>,
+}
+
+/// A service's backends, past and present. Workers never look here.
+#[derive(Default)]
+struct Roster {
+    backends: HashMap<(Name, SocketAddr), Arc<BackendCounters>>,
+    /// The traffic of backends that are gone.
+    retired: Counters,
+}
+
+/// A service's totals, as one process hands them to the next.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct SavedCounters {
+    backends: Vec<(Name, SocketAddr, Counters)>,
+    retired: Counters,
+    refusals: crate::plane::Drops,
+    retries: u64,
+    latency: Option<Latency>,
+}
+
+impl ServiceCounters {
+    fn roster(&self) -> MutexGuard<'_, Roster> {
+        self.roster.lock().expect("nothing panics under this lock")
+    }
+
+    /// A backend's counters, which last while a route or a flow refers to them.
+    pub fn backend(
+        &self,
+        name: &Name,
+        address: SocketAddr,
+        workers: usize,
+    ) -> Arc<BackendCounters> {
+        let shards = workers.next_power_of_two().min(MAX_SHARDS);
+        let new = || {
+            Arc::new(BackendCounters {
+                name: name.clone(),
+                address,
+                live: AtomicU32::new(0),
+                connect_failures: AtomicU64::new(0),
+                failing: AtomicBool::new(false),
+                shards: (0..shards).map(|_| Shard::default()).collect(),
+            })
+        };
+        self.roster().backends.entry((name.clone(), address)).or_insert_with(new).clone()
+    }
+
+    /// Folds the backends that nothing refers to any more into the service's total.
+    pub fn retire_unused(&self) {
+        let Roster { backends, retired } = &mut *self.roster();
+        for (_, gone) in backends.extract_if(|_, backend| Arc::get_mut(backend).is_some()) {
+            gone.add_to(retired);
+        }
+    }
+
+    pub fn count_refusals(&self, refusal: Refusal, count: u64) {
+        self.refusals[refusal as usize].fetch_add(count, Relaxed);
+    }
+
+    pub fn count_connect(&self, took: Duration) {
+        self.latency[Latency::bucket(took)].fetch_add(1, Relaxed);
+        self.latency_nanos.fetch_add(took.as_nanos() as u64, Relaxed);
+    }
+
+    pub fn read(&self, name: &Name) -> ServiceTraffic {
+        self.retire_unused();
+        let roster = self.roster();
+        let live_flows = |live: &AtomicU32| Some(live.load(Relaxed).into());
+        let mut total = Counters { live_flows: live_flows(&self.live), ..roster.retired };
+        let backends = roster.backends.values().map(|backend| {
+            let mut counters = Counters { live_flows: live_flows(&backend.live), ..<_>::default() };
+            backend.add_to(&mut counters);
+            backend.add_to(&mut total);
+            BackendTraffic { name: backend.name.clone(), address: backend.address, counters }
+        });
+        let backends = backends.collect();
+        let refusals = Refusal::VARIANTS.iter().zip(&self.refusals);
+        let drops = refusals
+            .map(|(reason, count)| (reason.to_string(), count.load(Relaxed)))
+            .filter(|&(_, count)| count > 0);
+        ServiceTraffic {
+            name: name.clone(),
+            total,
+            backends,
+            drops: drops.collect(),
+            retries: self.retries.load(Relaxed),
+            connect_latency: Some(Latency {
+                buckets: self.latency.each_ref().map(|count| count.load(Relaxed)),
+                sum: Duration::from_nanos(self.latency_nanos.load(Relaxed)),
+            }),
+        }
+    }
+
+    /// Call this while the workers are frozen, so that nothing is counted after it.
+    pub fn save(&self, name: &Name) -> SavedCounters {
+        let ServiceTraffic { backends, drops, retries, connect_latency, .. } = self.read(name);
+        SavedCounters {
+            backends: backends.into_iter().map(|b| (b.name, b.address, b.counters)).collect(),
+            retired: self.roster().retired,
+            refusals: drops,
+            retries,
+            latency: connect_latency,
+        }
+    }
+
+    /// Call this before anything is counted here.
+    pub fn restore(&self, saved: SavedCounters, workers: usize) {
+        self.roster().retired = saved.retired;
+        for (name, address, counters) in &saved.backends {
+            self.backend(name, *address, workers).restore(counters);
+        }
+        for (reason, count) in Refusal::VARIANTS.iter().zip(&self.refusals) {
+            count.store(saved.refusals.get(*reason).copied().unwrap_or(0), Relaxed);
+        }
+        self.retries.store(saved.retries, Relaxed);
+        let latency = saved.latency.unwrap_or_default();
+        self.latency.iter().zip(latency.buckets).for_each(|(bucket, n)| bucket.store(n, Relaxed));
+        self.latency_nanos.store(latency.sum.as_nanos() as u64, Relaxed);
+    }
+}

@@ -1,0 +1,290 @@
+//! What a TCP connection and a UDP session have in common: admission, dialling, counting, the end.
+
+use super::{
+    counters::Way,
+    route::{Lease, Route, Service},
+    worker::Worker,
+};
+use crate::config::{self, Name, Protocol};
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+use strum::{EnumCount, IntoStaticStr, VariantNames};
+
+/// Each UDP session holds a descriptor and a source port, and costs its sender one datagram, so
+/// there is always a limit.
+const DEFAULT_SESSION_LIMIT: u32 = 16_384;
+
+/// Why a flow was not served, or a datagram not passed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Refusal {
+    NotAllowed,
+    BadProxyHeader,
+    ServiceFull,
+    NoBackend,
+    BackendsFull,
+    ConnectFailed,
+    OutOfDescriptors,
+    OutOfPorts,
+    OutOfMemory,
+    SendFailed,
+}
+
+impl Refusal {
+    /// The shortage on this host that `error` tells of. No backend is to blame for one.
+    pub fn shortage(error: &io::Error) -> Option<Self> {
+        match error.raw_os_error()? {
+            libc::EMFILE | libc::ENFILE => Some(Self::OutOfDescriptors),
+            // From `connect`, TCP says the first and UDP the last.
+            libc::EADDRNOTAVAIL | libc::EADDRINUSE | libc::EAGAIN => Some(Self::OutOfPorts),
+            libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC => Some(Self::OutOfMemory),
+            _ => None,
+        }
+    }
+}
+
+/// Why a flow ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum End {
+    /// Both sides finished, or a UDP session had all its replies.
+    Closed,
+    ClientReset,
+    BackendReset,
+    IdleTimeout,
+    Evicted,
+    Shutdown,
+    Refused(Refusal),
+}
+
+impl End {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Refused(refusal) => refusal.into(),
+            end => end.into(),
+        }
+    }
+}
+
+/// One flow. It counts among its service's live flows until it is dropped.
+pub struct Flow {
+    pub service: Arc<Service>,
+    pub protocol: Protocol,
+    /// The real client, where a PROXY header names one.
+    pub client: SocketAddr,
+    /// The address of ours that was used.
+    pub local: SocketAddr,
+    pub backend: Option<Lease>,
+    pub started: Instant,
+    /// When something last happened.
+    pub active: Instant,
+    pub idle_timeout: Duration,
+    /// By [`Way`].
+    pub bytes: [u64; 2],
+    pub retries: u32,
+}
+
+/// A flow, as one process hands it to the next.
+#[derive(Serialize, Deserialize)]
+pub struct SavedFlow {
+    pub service: Name,
+    client: SocketAddr,
+    local: SocketAddr,
+    backend: Option<(Name, SocketAddr)>,
+    age: Duration,
+    idle: Duration,
+    idle_timeout: Duration,
+    bytes: [u64; 2],
+    retries: u32,
+}
+
+/// `address` with an IPv4 client of a dual-stack listener shown as IPv4.
+pub fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
+}
+
+impl Flow {
+    /// A new flow, and whether its service has room for it.
+    pub fn begin(
+        service: &Arc<Service>,
+        config: &config::Service,
+        client: SocketAddr,
+        local: SocketAddr,
+    ) -> (Self, Result<(), Refusal>) {
+        let limit = config.proxy.max_connections.unwrap_or(match config.protocol {
+            Protocol::Tcp => u32::MAX,
+            Protocol::Udp => DEFAULT_SESSION_LIMIT,
+        });
+        let others = service.counters.live.fetch_add(1, Relaxed);
+        let now = Instant::now();
+        let flow = Self {
+            service: service.clone(),
+            protocol: config.protocol,
+            client: canonical(client),
+            local: canonical(local),
+            backend: None,
+            started: now,
+            active: now,
+            idle_timeout: config.idle_timeout,
+            bytes: [0; 2],
+            retries: 0,
+        };
+        (flow, if others < limit { Ok(()) } else { Err(Refusal::ServiceFull) })
+    }
+
+    pub fn check_allowed(&self, config: &config::Service) -> Result<(), Refusal> {
+        match &config.proxy.allow {
+            Some(networks) if !networks.iter().any(|net| net.contains(&self.client.ip())) => {
+                Err(Refusal::NotAllowed)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Starts a connect to the best backend not yet `tried`, going on to the next while connects
+    /// fail at once and retries are left. `set_up` gets each socket before it connects.
+    pub fn dial(
+        &mut self,
+        worker: &Worker,
+        route: &Route,
+        tried: &mut Vec<SocketAddr>,
+        set_up: impl Fn(&Socket) -> io::Result<()>,
+    ) -> Result<Socket, Refusal> {
+        let mut failure = Refusal::ConnectFailed;
+        while tried.len() <= route.config().proxy.retries as usize {
+            let backend = match route.choose(self, tried) {
+                Ok(backend) => self.backend.insert(backend).address,
+                Err(refusal) if tried.is_empty() => return Err(refusal),
+                Err(_) => break,
+            };
+            if !tried.is_empty() {
+                self.retries += 1;
+                self.service.counters.retries.fetch_add(1, Relaxed);
+            }
+            let error = match self.connect(worker, backend, &set_up) {
+                Ok(socket) => return Ok(socket),
+                Err(error) => error,
+            };
+            failure = Refusal::shortage(&error).unwrap_or(Refusal::ConnectFailed);
+            match failure {
+                Refusal::ConnectFailed => self.blame_backend(worker),
+                // TCP source ports are counted for each destination.
+                Refusal::OutOfPorts if self.protocol == Protocol::Tcp => {}
+                _ => break,
+            }
+            tried.push(backend);
+        }
+        Err(failure)
+    }
+
+    fn connect(
+        &self,
+        worker: &Worker,
+        backend: SocketAddr,
+        set_up: impl Fn(&Socket) -> io::Result<()>,
+    ) -> io::Result<Socket> {
+        let kind = if self.protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
+        let socket = Socket::new(Domain::for_address(backend), kind.nonblocking(), None)?;
+        worker.shared.descriptors.check(&socket)?;
+        set_up(&socket)?;
+        match socket.connect(&backend.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(socket),
+        }
+    }
+
+    /// Tells the control plane that this flow could not reach its backend.
+    pub fn blame_backend(&self, worker: &Worker) {
+        let Some(backend) = &self.backend else { return };
+        backend.connect_failures.fetch_add(1, Relaxed);
+        backend.failing.store(true, Relaxed);
+        worker.shared.feedback.connect_failed(&self.service.name, backend.address);
+    }
+
+    /// Tells the control plane that the backend answers, if that is news.
+    pub fn clear_backend(&self, worker: &Worker) {
+        let Some(backend) = &self.backend else { return };
+        if backend.failing.load(Relaxed) && backend.failing.swap(false, Relaxed) {
+            worker.shared.feedback.connect_recovered(&self.service.name, backend.address);
+        }
+    }
+
+    pub fn count_begun(&self, worker: &Worker) {
+        if let Some(backend) = &self.backend {
+            backend.count_flow(worker.index);
+        }
+    }
+
+    pub fn count_traffic(&mut self, worker: &Worker, way: Way, packets: u64, bytes: u64) {
+        self.bytes[way as usize] += bytes;
+        if let Some(backend) = &self.backend {
+            backend.count_traffic(worker.index, way, packets, bytes);
+        }
+    }
+
+    pub fn idle_deadline(&self) -> Instant {
+        self.active + self.idle_timeout
+    }
+
+    /// Whether the control plane wants the flows of this one's backend ended.
+    pub fn is_evicted(&self) -> bool {
+        let route = self.service.route.load();
+        (route.as_ref().zip(self.backend.as_ref()))
+            .is_some_and(|(route, backend)| route.snapshot.evicts(backend.address))
+    }
+
+    /// Counts and logs the flow's end.
+    pub fn record(&self, worker: &Worker, end: End) {
+        if let End::Refused(refusal) = end {
+            worker.refuse(&self.service, refusal, 1);
+        }
+        if let Some(log) = &worker.shared.access_log {
+            log.record(self, end);
+        }
+    }
+
+    pub fn save(&self) -> SavedFlow {
+        SavedFlow {
+            service: self.service.name.clone(),
+            client: self.client,
+            local: self.local,
+            backend: self.backend.as_ref().map(|backend| (backend.name.clone(), backend.address)),
+            age: self.started.elapsed(),
+            idle: self.active.elapsed(),
+            idle_timeout: self.idle_timeout,
+            bytes: self.bytes,
+            retries: self.retries,
+        }
+    }
+
+    pub fn restore(saved: SavedFlow, protocol: Protocol, service: Arc<Service>, of: usize) -> Self {
+        service.counters.live.fetch_add(1, Relaxed);
+        let backend = saved.backend.map(|(name, at)| service.counters.backend(&name, at, of));
+        let now = Instant::now();
+        Self {
+            service,
+            protocol,
+            client: saved.client,
+            local: saved.local,
+            backend: backend.map(Lease::resume),
+            started: now - saved.age,
+            active: now - saved.idle,
+            idle_timeout: saved.idle_timeout,
+            bytes: saved.bytes,
+            retries: saved.retries,
+        }
+    }
+}
+
+impl Drop for Flow {
+    fn drop(&mut self) {
+        self.service.counters.live.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,184 @@
+//! The proxy's part in an upgrade: listeners, live flows and counters go to another process.
+//!
+//! Both processes hold the same sockets for a while, so only one of them may be thawed. Nothing
+//! here changes the giver's flows: if the taker fails, the giver thaws and goes on.
+
+use super::{
+    Listener, Proxy,
+    counters::SavedCounters,
+    flow::{End, Flow, SavedFlow},
+    listener::Endpoint,
+    tcp::{Connection, Connections, SavedConnection},
+    udp::SavedSession,
+    worker::Worker,
+};
+use crate::{
+    config::{Name, Protocol},
+    sys::socket::watch,
+    upgrade::{Channel, Parcel},
+};
+use serde::{Deserialize, Serialize};
+use socket2::Socket;
+use std::{io, net::SocketAddr, os::fd::AsFd, rc::Rc, sync::Arc};
+use tokio::io::Interest;
+
+/// Flows in one parcel. The taker's workers get a parcel each in turn, while more are on the way.
+const PARCEL: usize = 100;
+
+#[derive(Serialize, Deserialize)]
+struct SavedListener {
+    tcp: bool,
+    address: SocketAddr,
+    sockets: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Saved {
+    Connections(Vec<SavedConnection>),
+    /// Those of the UDP socket at `place` among the ones bound to `address`.
+    Sessions {
+        address: SocketAddr,
+        place: usize,
+        sessions: Vec<SavedSession>,
+    },
+    /// This comes last.
+    Counters(Vec<(Name, SavedCounters)>),
+}
+
+impl Proxy {
+    /// Shares the listeners, and goes on serving them.
+    pub fn give_listeners(&self, channel: &Channel) -> io::Result<()> {
+        let (mut saved, mut sockets) = (Vec::new(), Vec::new());
+        for (&Endpoint { protocol, address }, listener) in &self.state().listeners {
+            let tcp = protocol == Protocol::Tcp;
+            saved.push(SavedListener { tcp, address, sockets: listener.sockets.len() });
+            sockets.extend(listener.sockets.iter().cloned());
+        }
+        channel.send(&saved, &[], &sockets.iter().map(|socket| socket.as_fd()).collect::<Vec<_>>())
+    }
+
+    /// Freezes a proxy that has had no snapshot yet, and takes another's listeners.
+    pub fn take_listeners(&self, channel: &Channel) -> io::Result<()> {
+        self.workers.each(|worker| worker.frozen.set(true));
+        let Parcel { value, descriptors, .. } = channel.receive::<Vec<SavedListener>>()?;
+        let mut sockets = descriptors.into_iter().map(|descriptor| Arc::new(descriptor.into()));
+        let mut state = self.state();
+        state.inheriting = true;
+        for SavedListener { tcp, address, sockets: count } in value {
+            let protocol = if tcp { Protocol::Tcp } else { Protocol::Udp };
+            let listener =
+                Listener { sockets: sockets.by_ref().take(count).collect(), serving: None };
+            state.listeners.insert(Endpoint { protocol, address }, listener);
+        }
+        Ok(())
+    }
+
+    /// Freezes the proxy, and sends its flows and counters.
+    pub fn give_flows(&self, channel: &Channel) -> io::Result<()> {
+        let shared = channel.clone();
+        let given = self.workers.each(move |worker| {
+            worker.frozen.set(true);
+            give_connections(worker, &shared)?;
+            give_sessions(worker, &shared)
+        });
+        given.into_iter().collect::<io::Result<()>>()?;
+        let services = self.services();
+        let counters = services.iter().map(|one| (one.name.clone(), one.counters.save(&one.name)));
+        channel.send(&Saved::Counters(counters.collect()), &[], &[])
+    }
+
+    /// Takes the flows and counters, after [`Self::take_listeners`] and a first snapshot.
+    pub fn take_flows(&self, channel: &Channel) -> io::Result<()> {
+        let workers = self.shared.workers;
+        let mut pending: Vec<Box<dyn FnOnce() -> io::Result<()>>> = Vec::new();
+        loop {
+            let Parcel { value, bytes, descriptors } = channel.receive()?;
+            let mut sockets = descriptors.into_iter().map(Socket::from);
+            match value {
+                Saved::Connections(saved) => {
+                    let restore =
+                        |one: SavedConnection| (self.restore(one.flow, Protocol::Tcp), one.state);
+                    let saved: Vec<_> = saved.into_iter().map(restore).collect();
+                    let job = move |worker: &Rc<Worker>| {
+                        let mut bytes = &bytes[..];
+                        saved.into_iter().try_for_each(|(flow, state)| {
+                            let connection =
+                                Connection::restore(flow, state, &mut sockets, &mut bytes);
+                            connection.map(|connection| Connections::insert(worker, connection))
+                        })
+                    };
+                    pending.push(Box::new(self.workers.send(pending.len() % workers, job)));
+                }
+                Saved::Sessions { address, place, sessions } => {
+                    let restore =
+                        |one: SavedSession| (self.restore(one.flow, Protocol::Udp), one.state);
+                    let saved: Vec<_> = sessions.into_iter().map(restore).collect();
+                    let job = move |worker: &Rc<Worker>| {
+                        // The new config may have dropped the service, or given its port to another.
+                        let Some(relay) = worker.relay(address, place) else { return Ok(()) };
+                        for ((flow, state), socket) in saved.into_iter().zip(sockets) {
+                            if Arc::ptr_eq(&flow.service, &relay.service) {
+                                relay.insert(
+                                    worker,
+                                    flow,
+                                    state,
+                                    watch(socket, Interest::READABLE)?,
+                                );
+                            }
+                        }
+                        Ok(())
+                    };
+                    pending.push(Box::new(self.workers.send(place % workers, job)));
+                }
+                Saved::Counters(services) => {
+                    for (name, saved) in services {
+                        self.state().service(&name).counters.restore(saved, workers);
+                    }
+                    return pending.into_iter().try_for_each(|outcome| outcome());
+                }
+            }
+        }
+    }
+
+    fn restore(&self, saved: SavedFlow, protocol: Protocol) -> Flow {
+        let service = self.state().service(&saved.service);
+        Flow::restore(saved, protocol, service, self.shared.workers)
+    }
+
+    /// Lets traffic flow, now that the other process will not touch it again.
+    pub fn thaw(&self) {
+        self.state().inheriting = false;
+        self.workers.each(|worker| {
+            worker.frozen.set(false);
+            worker.end_where(End::Evicted, Flow::is_evicted);
+        });
+    }
+}
+
+fn give_connections(worker: &Worker, channel: &Channel) -> io::Result<()> {
+    worker.connections.with_all(|mut all| {
+        all.chunks_mut(PARCEL).try_for_each(|some| {
+            let mut bytes = Vec::new();
+            let saved = some.iter_mut().map(|connection| connection.save(&mut bytes));
+            let saved = Saved::Connections(saved.collect::<io::Result<_>>()?);
+            let sockets = some.iter().flat_map(|connection| connection.sockets());
+            channel.send(&saved, &bytes, &sockets.map(Socket::as_fd).collect::<Vec<_>>())
+        })
+    })
+}
+
+fn give_sessions(worker: &Worker, channel: &Channel) -> io::Result<()> {
+    for (place, relay) in worker.relays() {
+        for some in relay.sessions().chunks(PARCEL) {
+            let sessions = some.iter().map(|session| session.save()).collect();
+            let sockets: Vec<_> = some.iter().map(|session| session.socket().as_fd()).collect();
+            channel.send(
+                &Saved::Sessions { address: relay.address, place, sessions },
+                &[],
+                &sockets,
+            )?;
+        }
+    }
+    Ok(())
+}

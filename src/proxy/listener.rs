@@ -1,0 +1,100 @@
+//! Listening sockets: one for each worker, among which the kernel spreads the flows.
+
+use crate::{
+    config::{self, Protocol},
+    sys,
+};
+use anyhow::anyhow;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+/// What a UDP listener asks for, to ride out bursts. `net.core.rmem_max` caps it.
+const UDP_BUFFER: usize = 4 << 20;
+
+/// Where a service listens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Endpoint {
+    pub protocol: Protocol,
+    pub address: SocketAddr,
+}
+
+impl Endpoint {
+    pub fn of(service: &config::Service) -> Self {
+        Self { protocol: service.protocol, address: service.listen }
+    }
+
+    /// Whether the kernel lets both be bound only if they agree to share their port.
+    pub fn overlaps(self, other: Self) -> bool {
+        let (a, b) = (self.address, other.address);
+        let same_address = a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified();
+        self.protocol == other.protocol && a.port() == b.port() && same_address
+    }
+}
+
+/// Binds `count` sockets for `service`. Unless `port_is_ours` already, the first is bound alone,
+/// so that a second balancer gets an error and not a silent half of the traffic.
+pub fn bind(
+    service: &config::Service,
+    count: usize,
+    port_is_ours: bool,
+) -> anyhow::Result<Vec<Arc<Socket>>> {
+    let sockets = (0..count).map(|index| open(service, port_is_ours || index > 0).map(Arc::new));
+    sockets.collect::<io::Result<_>>().map_err(|error| {
+        let mend = match error.raw_os_error() {
+            Some(libc::EADDRINUSE) => "; stop the program that holds it, or choose another port",
+            Some(libc::EACCES) => "; ports below 1024 need root or CAP_NET_BIND_SERVICE",
+            Some(libc::EADDRNOTAVAIL) => "; give this host the address, or set free_bind = true",
+            Some(libc::EMFILE) => "; raise the limit on open files, or lower [proxy] threads",
+            _ => "",
+        };
+        anyhow!("service {:?} cannot listen on {}: {error}{mend}", service.name, service.listen)
+    })
+}
+
+fn open(service: &config::Service, shared: bool) -> io::Result<Socket> {
+    let (address, tcp) = (service.listen, service.protocol == Protocol::Tcp);
+    let kind = if tcp { Type::STREAM } else { Type::DGRAM };
+    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // The one option serves both families.
+    socket.set_freebind_v4(service.proxy.free_bind)?;
+    if tcp {
+        socket.set_reuse_address(true)?;
+        set_connection_options(&socket, service.proxy.keepalive)?;
+    } else {
+        socket.set_recv_buffer_size(UDP_BUFFER)?;
+        socket.set_send_buffer_size(UDP_BUFFER)?;
+        if address.ip().is_unspecified() {
+            sys::socket::report_destinations(&socket, address.is_ipv6())?;
+        }
+    }
+    socket.set_reuse_port(shared)?;
+    socket.bind(&address.into())?;
+    socket.set_reuse_port(true)?;
+    if tcp {
+        // `net.core.somaxconn` caps it.
+        socket.listen(i32::MAX)?;
+    }
+    Ok(socket)
+}
+
+/// Sets what every TCP connection has. Accepted ones inherit it from their listener, for free.
+pub fn set_connection_options(socket: &Socket, keepalive: Option<Duration>) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    let Some(idle) = keepalive else { return Ok(()) };
+    // The kernel counts whole seconds, and no more than this many.
+    let seconds = |time: Duration| Duration::from_secs(time.as_secs().clamp(1, 32_767));
+    let probes = TcpKeepalive::new().with_time(seconds(idle)).with_interval(seconds(idle / 3));
+    socket.set_tcp_keepalive(&probes.with_retries(3))
+}
+
+/// Brings a TCP listener's inherited options in line with a changed service.
+pub fn refresh(socket: &Socket, service: &config::Service) {
+    let refreshed = match service.proxy.keepalive {
+        None => socket.set_keepalive(false),
+        keepalive => set_connection_options(socket, keepalive),
+    };
+    refreshed.expect("a TCP socket takes these options");
+}

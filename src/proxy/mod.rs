@@ -1,0 +1,236 @@
+//! The proxy: the data plane that needs no privileges.
+//!
+//! This file applies snapshots: it binds listeners, publishes each service's route and tells the
+//! workers. To follow a TCP connection, read `tcp/connection.rs`; for a datagram, `udp.rs`.
+
+mod access_log;
+mod counters;
+mod descriptors;
+mod flow;
+mod handover;
+mod listener;
+mod route;
+mod tcp;
+mod udp;
+mod worker;
+
+use crate::{
+    config::{self, Forward, Name, Protocol},
+    plane::{Commit, DataPlane, Feedback, Traffic},
+    snapshot::{self, Snapshot},
+};
+use access_log::AccessLog;
+use anyhow::Context;
+use descriptors::Descriptors;
+use flow::{End, Flow};
+use listener::Endpoint;
+use route::{Route, Service};
+use socket2::Socket;
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    sync::{Arc, Mutex, MutexGuard, atomic::Ordering::Relaxed},
+};
+use worker::{Shared, Workers};
+
+/// The running proxy. Dropping it resets the connections that are left.
+pub struct Proxy {
+    shared: Arc<Shared>,
+    workers: Workers,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Those configured now, and removed ones that still have flows.
+    services: HashMap<Name, Arc<Service>>,
+    listeners: HashMap<Endpoint, Listener>,
+    /// The listeners are still another process's too, and this one may yet fail.
+    inheriting: bool,
+    stopped: bool,
+}
+
+#[derive(Default)]
+struct Listener {
+    sockets: Vec<Arc<Socket>>,
+    /// Whom the workers serve here. Until they do, clients wait in the kernel's queue.
+    serving: Option<Name>,
+}
+
+/// What the workers must do about a snapshot, beyond reading its routes.
+#[derive(Default)]
+struct Orders {
+    close: Vec<Endpoint>,
+    open: Vec<(Endpoint, Vec<Arc<Socket>>, Arc<Service>)>,
+    evict: bool,
+}
+
+impl State {
+    fn service(&mut self, name: &Name) -> Arc<Service> {
+        self.services.entry(name.clone()).or_insert_with(|| Service::new(name.clone())).clone()
+    }
+}
+
+impl Proxy {
+    pub fn start(config: &config::Proxy, feedback: Feedback) -> anyhow::Result<Self> {
+        let shared = Arc::new(Shared {
+            workers: config.threads,
+            feedback,
+            descriptors: Descriptors::claim().context("cannot raise the limit on open files")?,
+            access_log: config.access_log.as_deref().map(AccessLog::open).transpose()?,
+            last_warning: Mutex::default(),
+        });
+        let workers = Workers::start(&shared).context("cannot start the proxy's threads")?;
+        Ok(Self { shared, workers, state: Mutex::default() })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nothing panics under this lock")
+    }
+
+    /// Binds the sockets that `services` need and that we do not have.
+    fn bind(
+        &self,
+        services: &[Arc<snapshot::Service>],
+    ) -> anyhow::Result<HashMap<Endpoint, Vec<Arc<Socket>>>> {
+        let state = self.state();
+        let mut bound = HashMap::new();
+        for service in services.iter().filter(|_| !state.stopped) {
+            let endpoint = Endpoint::of(&service.config);
+            let have = state.listeners.get(&endpoint).map_or(0, |listener| listener.sockets.len());
+            // An upgrade to more threads adds sockets once it is certain, since a failure would
+            // reset their queues. On a UDP port they would take clients away from their sessions.
+            let fixed = state.inheriting || endpoint.protocol == Protocol::Udp;
+            if have >= self.shared.workers || (have > 0 && fixed) {
+                continue;
+            }
+            let ours = state.listeners.keys().chain(bound.keys()).any(|&e| endpoint.overlaps(e));
+            bound.insert(
+                endpoint,
+                listener::bind(&service.config, self.shared.workers - have, ours)?,
+            );
+        }
+        Ok(bound)
+    }
+
+    fn commit(
+        &self,
+        services: &[Arc<snapshot::Service>],
+        mut bound: HashMap<Endpoint, Vec<Arc<Socket>>>,
+    ) -> io::Result<()> {
+        let mut orders = Orders::default();
+        let mut state = self.state();
+        let mut previous = std::mem::take(&mut state.listeners);
+        for snapshot in services {
+            let service = state.service(&snapshot.config.name);
+            let (route, reconfigured) = self.publish(&service, snapshot, &mut orders);
+            let endpoint = Endpoint::of(&snapshot.config);
+            let mut listener = previous.remove(&endpoint).unwrap_or_default();
+            let grown = bound.remove(&endpoint).map(|new| listener.sockets.extend(new)).is_some();
+            if reconfigured && endpoint.protocol == Protocol::Tcp {
+                listener
+                    .sockets
+                    .iter()
+                    .for_each(|socket| listener::refresh(socket, route.config()));
+            }
+            if listener.serving.take_if(|name| grown || *name != service.name).is_some() {
+                orders.close.push(endpoint);
+            }
+            if listener.serving.is_none() && !route.is_undecided() {
+                listener.serving = Some(service.name.clone());
+                orders.open.push((endpoint, listener.sockets.clone(), service));
+            }
+            state.listeners.insert(endpoint, listener);
+        }
+        orders.close.extend(previous.into_keys());
+        let configured: HashSet<_> = services.iter().map(|service| &service.config.name).collect();
+        (state.services)
+            .retain(|name, service| configured.contains(name) || Arc::strong_count(service) > 1);
+        drop(state);
+        self.carry_out(orders)
+    }
+
+    /// Makes `snapshot` the service's route, and says whether its config is another one.
+    fn publish(
+        &self,
+        service: &Service,
+        snapshot: &Arc<snapshot::Service>,
+        orders: &mut Orders,
+    ) -> (Arc<Route>, bool) {
+        let old = service.route.load_full();
+        if let Some(old) = old.as_ref().filter(|old| Arc::ptr_eq(&old.snapshot, snapshot)) {
+            return (old.clone(), false);
+        }
+        let route = Arc::new(Route::new(snapshot.clone(), service, self.shared.workers));
+        service.route.store(Some(route.clone()));
+        let old = old.map(|old| old.snapshot.clone());
+        service.counters.retire_unused();
+        let newly_evicted = |&backend| old.as_ref().is_none_or(|old| !old.evicts(backend));
+        orders.evict |= snapshot.evicted.iter().any(newly_evicted);
+        (route, old.is_none_or(|old| !Arc::ptr_eq(&old.config, &snapshot.config)))
+    }
+
+    fn carry_out(&self, orders: Orders) -> io::Result<()> {
+        if orders.close.is_empty() && orders.open.is_empty() && !orders.evict {
+            return Ok(());
+        }
+        let outcomes = self.workers.each(move |worker| {
+            orders.close.iter().for_each(|&endpoint| worker.stop_listening(endpoint));
+            if orders.evict {
+                worker.end_where(End::Evicted, Flow::is_evicted);
+            }
+            let mut open = orders.open.iter();
+            open.try_for_each(|(endpoint, sockets, service)| {
+                worker.listen(*endpoint, sockets, service)
+            })
+        });
+        outcomes.into_iter().collect()
+    }
+
+    fn services(&self) -> Vec<Arc<Service>> {
+        self.state().services.values().cloned().collect()
+    }
+}
+
+impl DataPlane for Proxy {
+    fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>> {
+        let proxied = next.services.iter().filter(|one| one.config.forward == Forward::Proxy);
+        let services: Vec<_> = proxied.cloned().collect();
+        let bound = self.bind(&services)?;
+        Ok(Box::new(move || self.commit(&services, bound).context("cannot serve a listener")))
+    }
+
+    fn traffic(&self) -> Traffic {
+        let services = self.services();
+        let lost = self.shared.access_log.iter().map(|log| ("access_log_line".into(), log.lost()));
+        Traffic {
+            services: services.iter().map(|service| service.counters.read(&service.name)).collect(),
+            drops: lost.collect(),
+            ..Traffic::default()
+        }
+    }
+
+    fn stop(&self) {
+        let mut state = self.state();
+        state.stopped = true;
+        let close = state.listeners.drain().map(|(endpoint, _)| endpoint).collect();
+        drop(state);
+        self.carry_out(Orders { close, ..Orders::default() }).expect("only opening can fail");
+    }
+
+    fn is_idle(&self) -> bool {
+        self.services().iter().all(|service| service.counters.live.load(Relaxed) == 0)
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.workers.each(|worker| {
+            // A frozen worker's connections may be another process's too.
+            if !worker.frozen.get() {
+                worker.end_where(End::Shutdown, |_| true);
+            }
+        });
+        self.shared.access_log.iter().for_each(AccessLog::flush);
+    }
+}

@@ -1,0 +1,190 @@
+//! A proxied service as the workers see it, and how a flow gets its backend.
+
+use super::{
+    counters::{BackendCounters, ServiceCounters},
+    flow::{Flow, Refusal},
+};
+use crate::{
+    config::{self, Algorithm, Name},
+    snapshot,
+};
+use arc_swap::ArcSwapOption;
+use maglev_packet::flow_hash;
+use std::{
+    net::SocketAddr,
+    ops::Deref,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
+
+/// The least share of its flows that a backend takes as its slow start begins.
+const LEAST_WARMTH: f64 = 0.01;
+
+/// What lasts of a service through reloads, and after its removal for as long as it has flows.
+pub struct Service {
+    pub name: Name,
+    pub counters: ServiceCounters,
+    /// Empty only for flows that an upgrade brought from a service that is no longer configured.
+    pub route: ArcSwapOption<Route>,
+}
+
+impl Service {
+    pub fn new(name: Name) -> Arc<Self> {
+        Arc::new(Self { name, counters: ServiceCounters::default(), route: None.into() })
+    }
+}
+
+/// One snapshot of a service, joined to its backends' counters.
+pub struct Route {
+    pub snapshot: Arc<snapshot::Service>,
+    /// In the order of the snapshot's backends.
+    counters: Vec<Arc<BackendCounters>>,
+    /// The backends that take new flows, by index.
+    serving: Vec<usize>,
+    serving_weight: f64,
+    /// The serving backend that is furthest through its slow start.
+    warmest: usize,
+}
+
+impl Route {
+    pub fn new(snapshot: Arc<snapshot::Service>, service: &Service, workers: usize) -> Self {
+        let backends = &snapshot.backends;
+        let serving: Vec<_> = (0..backends.len()).filter(|&i| backends[i].serving).collect();
+        let counters =
+            backends.iter().map(|b| service.counters.backend(&b.name, b.address, workers));
+        Self {
+            counters: counters.collect(),
+            serving_weight: serving.iter().map(|&i| f64::from(backends[i].weight)).sum(),
+            warmest: serving
+                .iter()
+                .copied()
+                .min_by_key(|&i| backends[i].serving_since)
+                .unwrap_or(0),
+            serving,
+            snapshot,
+        }
+    }
+
+    pub fn config(&self) -> &config::Service {
+        &self.snapshot.config
+    }
+
+    /// Flows should wait, since the first checks will say in a moment who can take them.
+    pub fn is_undecided(&self) -> bool {
+        self.snapshot.starting && self.serving.is_empty()
+    }
+
+    /// Takes a place for `flow` on the best backend that is not among `tried`.
+    pub fn choose(&self, flow: &Flow, tried: &[SocketAddr]) -> Result<Lease, Refusal> {
+        if self.serving.is_empty() {
+            return Err(Refusal::NoBackend);
+        }
+        let untried = |&index: &usize| !tried.contains(&self.snapshot.backends[index].address);
+        let lease = match self.config().algorithm {
+            Algorithm::LeastConnections => self.least_loaded(flow, untried),
+            _ => self.first_with_room(flow, untried),
+        };
+        lease.ok_or(Refusal::BackendsFull)
+    }
+
+    /// The flow's own backend, else the next along its walk. Slow start and the load bound are
+    /// wishes, which give way when nobody else is left; `max_connections` never does.
+    fn first_with_room(&self, flow: &Flow, untried: impl Fn(&usize) -> bool) -> Option<Lease> {
+        let willing = |index| match self.is_warm_for(index, flow) {
+            true => self.lease(index, self.load_bound(index, flow)),
+            false => None,
+        };
+        let walk = || self.snapshot.candidates(flow.client, flow.local).filter(&untried);
+        let own = self.snapshot.choose(flow.client, flow.local).filter(&untried);
+        own.and_then(willing)
+            .or_else(|| walk().find_map(willing))
+            .or_else(|| walk().find_map(|index| self.lease(index, u32::MAX)))
+    }
+
+    fn least_loaded(&self, flow: &Flow, untried: impl Fn(&usize) -> bool) -> Option<Lease> {
+        // Ties go to the first met, so each flow starts looking at a place of its own.
+        let (before, after) = self.serving.split_at(self.hash(flow) as usize % self.serving.len());
+        let load = |index: usize| {
+            let live = self.counters[index].live.load(Relaxed);
+            let weight = f64::from(self.snapshot.backends[index].weight);
+            let share = weight * self.warmth(index, flow.active);
+            (live < self.limit(index)).then(|| (index, f64::from(live + 1) / share))
+        };
+        loop {
+            let loads = after.iter().chain(before).copied().filter(&untried).filter_map(load);
+            let (least, _) = loads.min_by(|a, b| a.1.total_cmp(&b.1))?;
+            // This fails only if another worker has just taken the backend's last place.
+            if let Some(lease) = self.lease(least, u32::MAX) {
+                return Some(lease);
+            }
+        }
+    }
+
+    fn lease(&self, index: usize, bound: u32) -> Option<Lease> {
+        let (backend, limit) = (&self.counters[index], self.limit(index).min(bound));
+        backend
+            .live
+            .fetch_update(Relaxed, Relaxed, |live| (live < limit).then(|| live + 1))
+            .ok()?;
+        Some(Lease(backend.clone()))
+    }
+
+    fn limit(&self, index: usize) -> u32 {
+        self.snapshot.backends[index].max_connections.unwrap_or(u32::MAX)
+    }
+
+    /// The most flows that bounded loads let a backend hold, counting this one.
+    fn load_bound(&self, index: usize, flow: &Flow) -> u32 {
+        self.config().proxy.load_bound.map_or(u32::MAX, |factor| {
+            let flows = f64::from(flow.service.counters.live.load(Relaxed));
+            let share = f64::from(self.snapshot.backends[index].weight) / self.serving_weight;
+            (factor * flows * share).ceil() as u32
+        })
+    }
+
+    /// How far a backend is through its slow start, up to 1.
+    fn warmth(&self, index: usize, now: Instant) -> f64 {
+        match (self.config().proxy.slow_start, self.snapshot.backends[index].serving_since) {
+            (Some(ramp), Some(since)) => {
+                now.duration_since(since).div_duration_f64(ramp).clamp(LEAST_WARMTH, 1.0)
+            }
+            _ => 1.0,
+        }
+    }
+
+    /// Each flow has a fixed rank, so a client moves to a warming backend once, and stays.
+    fn is_warm_for(&self, index: usize, flow: &Flow) -> bool {
+        let warmth = self.warmth(index, flow.active);
+        let rank = || (self.hash(flow) >> 32) as f64 / 2f64.powi(32);
+        warmth == 1.0 || rank() < warmth / self.warmth(self.warmest, flow.active)
+    }
+
+    fn hash(&self, flow: &Flow) -> u64 {
+        flow_hash(self.config().hash_on, self.config().protocol, flow.client, flow.local)
+    }
+}
+
+/// A flow's place on a backend, given up on drop.
+pub struct Lease(Arc<BackendCounters>);
+
+impl Lease {
+    /// For a flow that has its backend already, whatever the limits say now.
+    pub fn resume(backend: Arc<BackendCounters>) -> Self {
+        backend.live.fetch_add(1, Relaxed);
+        Self(backend)
+    }
+}
+
+impl Deref for Lease {
+    type Target = BackendCounters;
+
+    fn deref(&self) -> &BackendCounters {
+        &self.0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.live.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,411 @@
+//! One TCP connection, from accept to close: admit, read a PROXY header, connect, relay.
+
+use super::{
+    header::{self, Ends},
+    stream::{Buffers, Fault, Peer, Progress, Stream},
+};
+use crate::{
+    proxy::{
+        counters::Way,
+        flow::{End, Flow, Refusal, SavedFlow},
+        listener::set_connection_options,
+        route::Route,
+        worker::Worker,
+    },
+    sys::socket::{defer_handshake_ack, unacknowledged},
+};
+use serde::{Deserialize, Serialize};
+use socket2::Socket;
+use std::{
+    io::{self, ErrorKind},
+    mem,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+/// How long the survivor of a reset may stall before the bytes still owed to it are given up.
+const SALVAGE_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Connection {
+    pub flow: Flow,
+    stage: Stage,
+    client: Peer,
+    backend: Option<Peer>,
+    /// From client to backend.
+    upstream: Stream,
+    downstream: Stream,
+    /// When to act if nothing happens, in every stage but `Relaying`.
+    due: Instant,
+    /// Backends that could not be reached.
+    tried: Vec<SocketAddr>,
+    /// Unacknowledged bytes at the last look. A change shows that a slow reader is still reading.
+    queued: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Stage {
+    Accepted,
+    AwaitingHeader,
+    Connecting,
+    Relaying,
+    /// One side has reset. The other gets what was sent to it before that, then a reset too.
+    Salvaging {
+        failed: Side,
+        /// The failed side had finished its stream first, so that end is passed on as well.
+        finished: bool,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Side {
+    Client,
+    Backend,
+}
+
+/// `Ok` once the stage has changed, `Err` when the connection is over.
+type Step = Result<(), End>;
+
+impl From<Refusal> for End {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+/// Makes closing `socket` send a reset, so that its peer cannot take the end for a clean one.
+pub fn reset_on_close(socket: &Socket) {
+    let _ = socket.set_linger(Some(Duration::ZERO));
+}
+
+impl Connection {
+    pub fn accepted(flow: Flow, socket: Socket) -> io::Result<Self> {
+        Ok(Self {
+            stage: Stage::Accepted,
+            client: Peer::new(socket)?,
+            backend: None,
+            upstream: Stream::default(),
+            downstream: Stream::default(),
+            due: flow.idle_deadline(),
+            tried: Vec::new(),
+            queued: 0,
+            flow,
+        })
+    }
+
+    /// Goes as far as the sockets allow. Call [`Self::expire`] if [`Self::deadline`] comes first.
+    pub fn poll(&mut self, worker: &Worker, buffers: &mut Buffers, cx: &mut Context) -> Poll<End> {
+        loop {
+            let step = match self.stage {
+                Stage::Accepted => self.admit(worker, buffers),
+                Stage::AwaitingHeader => ready!(self.poll_header(worker, buffers, cx)),
+                Stage::Connecting => ready!(self.poll_connect(worker, buffers, cx)),
+                Stage::Relaying => ready!(self.poll_relay(worker, buffers, cx)),
+                Stage::Salvaging { failed, finished } => {
+                    ready!(self.poll_salvage(worker, buffers, failed, finished))
+                }
+            };
+            if let Err(end) = step {
+                return Poll::Ready(end);
+            }
+        }
+    }
+
+    fn route(&self) -> Result<Arc<Route>, Refusal> {
+        self.flow.service.route.load_full().ok_or(Refusal::NoBackend)
+    }
+
+    fn admit(&mut self, worker: &Worker, buffers: &mut Buffers) -> Step {
+        let route = self.route()?;
+        let options = &route.config().proxy;
+        if options.accept_proxy.iter().any(|network| network.contains(&self.flow.client.ip())) {
+            (self.stage, self.due) =
+                (Stage::AwaitingHeader, Instant::now() + options.connect_timeout);
+            return Ok(());
+        }
+        // A request that is here already can leave with the backend's handshake.
+        match self.upstream.read_ahead(&self.client, buffers) {
+            Err(error) if error.kind() != ErrorKind::WouldBlock => Err(End::ClientReset),
+            _ => self.open(worker, &route, (self.flow.client, self.flow.local)),
+        }
+    }
+
+    fn poll_header(
+        &mut self,
+        worker: &Worker,
+        buffers: &mut Buffers,
+        cx: &mut Context,
+    ) -> Poll<Step> {
+        let header = loop {
+            match ready!(self.upstream.poll_read_ahead(&self.client, buffers, cx)) {
+                // A probe that only connects has sent no bad header.
+                Ok(0) if !self.upstream.holds_bytes() => return Poll::Ready(Err(End::Closed)),
+                Ok(0) => return Poll::Ready(Err(Refusal::BadProxyHeader.into())),
+                Ok(_) => {}
+                Err(_) => return Poll::Ready(Err(End::ClientReset)),
+            }
+            if let Some(header) = header::parse(self.upstream.held())? {
+                break header;
+            }
+        };
+        self.upstream.hold(self.upstream.held()[header.len..].to_vec());
+        self.upstream.uncounted -= header.len as u64;
+        let ends = header.ends.unwrap_or((self.flow.client, self.flow.local));
+        self.flow.client = ends.0;
+        Poll::Ready(self.open(worker, &*self.route()?, ends))
+    }
+
+    /// Goes on, now that the real client is known.
+    fn open(&mut self, worker: &Worker, route: &Route, ends: Ends) -> Step {
+        self.flow.check_allowed(route.config())?;
+        if let Some(version) = route.config().proxy.send_proxy {
+            self.upstream.hold([&header::encode(version, ends), self.upstream.held()].concat());
+        }
+        self.dial(worker, route)
+    }
+
+    fn dial(&mut self, worker: &Worker, route: &Route) -> Step {
+        let (options, speaks_first) = (&route.config().proxy, self.upstream.holds_bytes());
+        self.flow.active = Instant::now();
+        let socket = self.flow.dial(worker, route, &mut self.tried, |socket| {
+            set_connection_options(socket, options.keepalive)?;
+            if speaks_first { defer_handshake_ack(socket) } else { Ok(()) }
+        })?;
+        self.backend = Some(Peer::new(socket).or(Err(Refusal::OutOfMemory))?);
+        (self.stage, self.due) = (Stage::Connecting, self.flow.active + options.connect_timeout);
+        Ok(())
+    }
+
+    fn poll_connect(
+        &mut self,
+        worker: &Worker,
+        buffers: &mut Buffers,
+        cx: &mut Context,
+    ) -> Poll<Step> {
+        let backend = self.backend.as_ref().expect("dialled");
+        // A write succeeds only on a connected socket, so a failed connect has sent nothing.
+        let connected = ready!(match self.upstream.holds_bytes() {
+            true => self.upstream.poll_write(backend, buffers, cx),
+            false => backend.poll_connected(cx),
+        });
+        match connected {
+            Ok(()) => self.stage = Stage::Relaying,
+            // The backend accepted and then reset, perhaps with a last word for the client.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) =>
+            {
+                self.fail(Side::Backend, &error);
+            }
+            Err(_) => return Poll::Ready(self.retry(worker)),
+        }
+        self.tried = Vec::new();
+        self.flow.service.counters.count_connect(self.flow.active.elapsed());
+        self.flow.count_begun(worker);
+        self.flow.clear_backend(worker);
+        Poll::Ready(Ok(()))
+    }
+
+    fn retry(&mut self, worker: &Worker) -> Step {
+        self.flow.blame_backend(worker);
+        self.tried.extend(self.flow.backend.as_ref().map(|backend| backend.address));
+        self.backend = None;
+        self.dial(worker, &*self.route()?)
+    }
+
+    fn poll_relay(
+        &mut self,
+        worker: &Worker,
+        buffers: &mut Buffers,
+        cx: &mut Context,
+    ) -> Poll<Step> {
+        let outcome = self.poll_streams(buffers, cx);
+        self.count(worker);
+        Poll::Ready(match ready!(outcome) {
+            Ok(()) => Err(End::Closed),
+            Err((side, error)) => {
+                self.fail(side, &error);
+                Ok(())
+            }
+        })
+    }
+
+    /// Ready once both sides have finished, or one has failed.
+    fn poll_streams(
+        &mut self,
+        buffers: &mut Buffers,
+        cx: &mut Context,
+    ) -> Poll<Result<(), (Side, io::Error)>> {
+        let (client, backend) = (&self.client, self.backend.as_ref().expect("connected"));
+        let blame = |source, sink| {
+            move |fault| match fault {
+                Fault::Source(error) => (source, error),
+                Fault::Sink(error) => (sink, error),
+            }
+        };
+        let (up, down) = (blame(Side::Client, Side::Backend), blame(Side::Backend, Side::Client));
+        let sent = self.upstream.poll_relay(client, backend, buffers, cx).map_err(up)?;
+        let answered = self.downstream.poll_relay(backend, client, buffers, cx).map_err(down)?;
+        if sent.is_ready() && answered.is_ready() {
+            // Closing the sockets sends any FIN that is still owed.
+            return Poll::Ready(Ok(()));
+        }
+        self.upstream.shut(backend).map_err(up)?;
+        self.downstream.shut(client).map_err(down)?;
+        for (stream, source, side) in
+            [(&self.upstream, client, Side::Client), (&self.downstream, backend, Side::Backend)]
+        {
+            if !stream.is_reading()
+                && let Poll::Ready(error) = source.poll_failure(cx)
+            {
+                return Poll::Ready(Err((side, error)));
+            }
+        }
+        Poll::Pending
+    }
+
+    fn count(&mut self, worker: &Worker) {
+        let mut active = false;
+        for (stream, way) in [(&mut self.upstream, Way::In), (&mut self.downstream, Way::Out)] {
+            active |= mem::take(&mut stream.moved);
+            if stream.uncounted > 0 {
+                self.flow.count_traffic(worker, way, 0, mem::take(&mut stream.uncounted));
+            }
+        }
+        if active {
+            self.flow.active = Instant::now();
+        }
+    }
+
+    fn fail(&mut self, failed: Side, error: &io::Error) {
+        // Linux reports a reset that follows the peer's FIN as a broken pipe.
+        self.stage = Stage::Salvaging { failed, finished: error.kind() == ErrorKind::BrokenPipe };
+        self.flow.active = Instant::now();
+    }
+
+    /// A reset discards what the survivor has not yet received, so it waits for the last byte to be
+    /// acknowledged. No event tells of that, so this stage runs on its timer.
+    fn poll_salvage(
+        &mut self,
+        worker: &Worker,
+        buffers: &mut Buffers,
+        failed: Side,
+        finished: bool,
+    ) -> Poll<Step> {
+        let backend = self.backend.as_ref().expect("connected");
+        let (stream, from, to, end) = match failed {
+            Side::Client => (&mut self.upstream, &self.client, backend, End::ClientReset),
+            Side::Backend => (&mut self.downstream, backend, &self.client, End::BackendReset),
+        };
+        let passed = stream.salvage(from, to, buffers);
+        let hopeless = passed.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock)
+            || (finished && stream.shut(to).is_err())
+            || to.has_failed();
+        let queued = unacknowledged(to.socket()).unwrap_or(0);
+        self.count(worker);
+        self.note_queue(queued);
+        let stalled = self.flow.active.elapsed();
+        if hopeless || (passed.is_ok() && queued == 0) || stalled > SALVAGE_PATIENCE {
+            return Poll::Ready(Err(end));
+        }
+        self.due = Instant::now() + (stalled / 4).max(Duration::from_millis(2));
+        Poll::Pending
+    }
+
+    /// Takes a change in the bytes that the kernel still has to deliver as a sign of life.
+    fn note_queue(&mut self, queued: u32) {
+        if mem::replace(&mut self.queued, queued) != queued {
+            self.flow.active = Instant::now();
+        }
+    }
+
+    pub fn deadline(&self) -> Instant {
+        if self.stage == Stage::Relaying { self.flow.idle_deadline() } else { self.due }
+    }
+
+    pub fn expire(&mut self, worker: &Worker) -> Step {
+        match self.stage {
+            Stage::Accepted | Stage::Salvaging { .. } => Ok(()),
+            Stage::AwaitingHeader => Err(Refusal::BadProxyHeader.into()),
+            Stage::Connecting => self.retry(worker),
+            Stage::Relaying => {
+                let queued = self.sockets().filter_map(|socket| unacknowledged(socket).ok());
+                self.note_queue(queued.fold(0, u32::wrapping_add));
+                if self.deadline() > Instant::now() { Ok(()) } else { Err(End::IdleTimeout) }
+            }
+        }
+    }
+
+    /// The client's socket, then the backend's if there is one.
+    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        [Some(&self.client), self.backend.as_ref()].into_iter().flatten().map(Peer::socket)
+    }
+
+    pub fn close(self, worker: &Worker, end: End) {
+        if end != End::Closed {
+            self.sockets().for_each(reset_on_close);
+        }
+        self.flow.record(worker, end);
+    }
+}
+
+/// A connection, as one process hands it to the next. Its sockets and held bytes travel beside it.
+#[derive(Serialize, Deserialize)]
+pub struct SavedConnection {
+    pub flow: SavedFlow,
+    pub state: SavedState,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedState {
+    stage: Stage,
+    due_in: Duration,
+    tried: Vec<SocketAddr>,
+    /// Upstream, then downstream.
+    streams: [SavedStream; 2],
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedStream {
+    progress: Progress,
+    held: usize,
+    uncounted: u64,
+}
+
+impl Connection {
+    /// Appends the held bytes to `bytes`. The connection can go on here as if nothing had happened.
+    pub fn save(&mut self, bytes: &mut Vec<u8>) -> io::Result<SavedConnection> {
+        self.upstream.empty_pipe()?;
+        self.downstream.empty_pipe()?;
+        let streams = [&self.upstream, &self.downstream].map(|stream| {
+            bytes.extend_from_slice(stream.held());
+            let Stream { progress, uncounted, .. } = *stream;
+            SavedStream { progress, held: stream.held().len(), uncounted }
+        });
+        let due_in = self.due.duration_since(Instant::now());
+        let state = SavedState { stage: self.stage, due_in, tried: self.tried.clone(), streams };
+        Ok(SavedConnection { flow: self.flow.save(), state })
+    }
+
+    /// Takes this connection's share from the front of `sockets` and of `bytes`.
+    pub fn restore(
+        flow: Flow,
+        saved: SavedState,
+        sockets: &mut impl Iterator<Item = Socket>,
+        bytes: &mut &[u8],
+    ) -> io::Result<Self> {
+        let mut socket = || sockets.next().ok_or(ErrorKind::UnexpectedEof);
+        let mut connection = Self::accepted(flow, socket()?)?;
+        if !matches!(saved.stage, Stage::Accepted | Stage::AwaitingHeader) {
+            connection.backend = Some(Peer::new(socket()?)?);
+        }
+        let streams = [&mut connection.upstream, &mut connection.downstream];
+        for (stream, saved) in streams.into_iter().zip(saved.streams) {
+            stream.hold(bytes.split_off(..saved.held).ok_or(ErrorKind::UnexpectedEof)?.to_vec());
+            (stream.progress, stream.uncounted) = (saved.progress, saved.uncounted);
+        }
+        let due = Instant::now() + saved.due_in;
+        Ok(Self { stage: saved.stage, due, tried: saved.tried, ..connection })
+    }
+}

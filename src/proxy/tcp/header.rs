@@ -1,0 +1,78 @@
+//! The PROXY protocol's header, which tells the next hop who the client is.
+
+use crate::{
+    config::ProxyProtocol,
+    proxy::flow::{Refusal, canonical},
+};
+use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader};
+use std::net::{IpAddr, SocketAddr};
+
+/// A connection's client, and the address that the client used.
+pub type Ends = (SocketAddr, SocketAddr);
+
+pub struct Header {
+    /// `None` if the sender speaks for itself (LOCAL), or knows no IP addresses (UNKNOWN).
+    pub ends: Option<Ends>,
+    pub len: usize,
+}
+
+/// The header, of either version, with which `bytes` begin. `None` if more must come first.
+pub fn parse(bytes: &[u8]) -> Result<Option<Header>, Refusal> {
+    let config = ParseConfig { include_tlvs: false, ..ParseConfig::default() };
+    match ProxyHeader::parse(bytes, config) {
+        Ok((header, len)) => {
+            let ends = header.proxied_address().map(|a| [a.source, a.destination].map(canonical));
+            Ok(Some(Header { ends: ends.map(Ends::from), len }))
+        }
+        Err(Error::BufferTooShort) => Ok(None),
+        Err(_) => Err(Refusal::BadProxyHeader),
+    }
+}
+
+/// Takes two canonical addresses. A header has one family, so a mixed pair is written as IPv6.
+pub fn encode(version: ProxyProtocol, (mut client, mut destination): Ends) -> Vec<u8> {
+    if client.is_ipv4() != destination.is_ipv4() {
+        for address in [&mut client, &mut destination] {
+            if let IpAddr::V4(ip) = address.ip() {
+                address.set_ip(ip.to_ipv6_mapped().into());
+            }
+        }
+    }
+    let header = ProxyHeader::with_address(ProxiedAddress::stream(client, destination));
+    let mut bytes = Vec::new();
+    let encoded = match version {
+        ProxyProtocol::V1 => header.encode_v1(&mut bytes),
+        ProxyProtocol::V2 => header.encode_v2(&mut bytes),
+    };
+    encoded.expect("two TCP addresses of one family fit either version");
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_header_reads_back_whole_and_no_part_of_it_does(
+            client: (IpAddr, u16),
+            destination: (IpAddr, u16),
+            version in prop_oneof![Just(ProxyProtocol::V1), Just(ProxyProtocol::V2)],
+            payload: Vec<u8>,
+        ) {
+            let ends = (canonical(client.into()), canonical(destination.into()));
+            let header = encode(version, ends);
+            for cut in 0..header.len() {
+                prop_assert!(matches!(parse(&header[..cut]), Ok(None)));
+            }
+            let read = parse(&[&header[..], &payload].concat()).unwrap().unwrap();
+            prop_assert_eq!((read.ends, read.len), (Some(ends), header.len()));
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! UDP. Each client gets a session: a socket of its own, connected to its backend, which is how
+//! replies find their way back.
+
+use super::{
+    counters::Way,
+    flow::{End, Flow, Refusal, SavedFlow},
+    route::Service,
+    worker::Worker,
+};
+use crate::sys::{
+    datagrams::{self, BATCH},
+    socket::{Watched, watch},
+};
+use serde::{Deserialize, Serialize};
+use socket2::Socket;
+use std::{
+    array,
+    cell::{Cell, OnceCell, RefCell},
+    collections::HashMap,
+    future::poll_fn,
+    io::{self, ErrorKind},
+    net::{IpAddr, SocketAddr},
+    pin::pin,
+    rc::{Rc, Weak},
+    sync::Arc,
+    time::Instant,
+};
+use tokio::{
+    io::Interest,
+    task::{AbortHandle, spawn_local, yield_now},
+    time::sleep_until,
+};
+
+/// A session's identity, with addresses as the listening socket gives them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+struct Key {
+    client: SocketAddr,
+    /// On a wildcard address, the one that the client used, and that replies must come from.
+    local: Option<IpAddr>,
+}
+
+/// One listening socket and its sessions. The kernel always brings a client to the same socket.
+pub struct Relay {
+    socket: Watched<Arc<Socket>>,
+    pub address: SocketAddr,
+    pub service: Arc<Service>,
+    sessions: RefCell<HashMap<Key, Rc<Session>>>,
+}
+
+pub struct Session {
+    socket: Watched,
+    flow: RefCell<Flow>,
+    state: Cell<SessionState>,
+    task: OnceCell<AbortHandle>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SessionState {
+    key: Key,
+    /// The replies that each request earns, if the session is to end when they are all in.
+    replies: Option<u32>,
+    owed: u64,
+}
+
+/// A session, as one process hands it to the next. Its socket travels beside it.
+#[derive(Serialize, Deserialize)]
+pub struct SavedSession {
+    pub flow: SavedFlow,
+    pub state: SessionState,
+}
+
+impl Relay {
+    pub fn new(socket: Watched<Arc<Socket>>, address: SocketAddr, service: Arc<Service>) -> Self {
+        Self { socket, address, service, sessions: RefCell::default() }
+    }
+
+    pub async fn run(self: Rc<Self>, worker: Rc<Worker>) {
+        while let Ok(mut ready) = poll_fn(|cx| self.socket.poll_read_ready(cx)).await {
+            match self.forward_requests(&worker) {
+                // Replies get their turn, even in a flood.
+                Ok(BATCH) => yield_now().await,
+                Err(error) if error.kind() != ErrorKind::WouldBlock => {}
+                _ => ready.clear_ready(),
+            }
+        }
+    }
+
+    /// Passes on one batch, with one system call for each client in it. Returns its size.
+    fn forward_requests(self: &Rc<Self>, worker: &Rc<Worker>) -> io::Result<usize> {
+        let batch = &mut *worker.batch.borrow_mut();
+        let count = batch.receive(self.socket.get_ref())?;
+        let key = |index| Key { client: batch.sender(index), local: batch.destination(index) };
+        let mut arrivals: Vec<_> = (0..count).map(|index| (key(index), index)).collect();
+        arrivals.sort_unstable();
+        let now = Instant::now();
+        for group in arrivals.chunk_by(|a, b| a.0 == b.0) {
+            let Some(session) = self.session(worker, group[0].0) else { continue };
+            let payloads: [_; BATCH] = array::from_fn(|n| {
+                group.get(n).map_or(&[][..], |&(_, index)| batch.payload(index))
+            });
+            session.flow.borrow_mut().active = now;
+            if let Err(end) = session.send_requests(worker, &payloads[..group.len()]) {
+                self.end(worker, &session, end);
+            }
+        }
+        Ok(count)
+    }
+
+    /// The client's session, opened now if need be. `None` if it is refused.
+    fn session(self: &Rc<Self>, worker: &Rc<Worker>, key: Key) -> Option<Rc<Session>> {
+        if let Some(session) = self.sessions.borrow().get(&key) {
+            return Some(session.clone());
+        }
+        let route = self.service.route.load_full()?;
+        let local = (key.local.unwrap_or(self.address.ip()), self.address.port()).into();
+        let (mut flow, room) = Flow::begin(&self.service, route.config(), key.client, local);
+        let dialled = (flow.check_allowed(route.config()).and(room))
+            .and_then(|()| flow.dial(worker, &route, &mut Vec::new(), |_| Ok(())))
+            .and_then(|socket| watch(socket, Interest::READABLE).or(Err(Refusal::OutOfMemory)));
+        let socket = dialled.map_err(|refusal| flow.record(worker, End::Refused(refusal))).ok()?;
+        flow.count_begun(worker);
+        let state = SessionState { key, replies: route.config().proxy.replies, owed: 0 };
+        Some(self.insert(worker, flow, state, socket))
+    }
+
+    pub fn insert(
+        self: &Rc<Self>,
+        worker: &Rc<Worker>,
+        flow: Flow,
+        state: SessionState,
+        socket: Watched,
+    ) -> Rc<Session> {
+        let session = Rc::new(Session {
+            socket,
+            flow: flow.into(),
+            state: state.into(),
+            task: OnceCell::new(),
+        });
+        let task = spawn_local(session.clone().run(Rc::downgrade(self), worker.clone()));
+        session.task.get_or_init(|| task.abort_handle());
+        self.sessions.borrow_mut().insert(state.key, session.clone());
+        session
+    }
+
+    fn end(&self, worker: &Worker, session: &Session, end: End) {
+        self.sessions.borrow_mut().remove(&session.state.get().key);
+        session.task.get().inspect(|task| task.abort());
+        session.flow.borrow().record(worker, end);
+    }
+
+    pub fn sessions(&self) -> Vec<Rc<Session>> {
+        self.sessions.borrow().values().cloned().collect()
+    }
+
+    /// Ends the sessions that `condition` picks. A client's next datagram opens a new one.
+    pub fn end_where(&self, worker: &Worker, end: End, condition: impl Fn(&Flow) -> bool) {
+        for session in self.sessions().iter().filter(|session| condition(&session.flow.borrow())) {
+            self.end(worker, session, end);
+        }
+    }
+}
+
+impl Session {
+    pub fn socket(&self) -> &Socket {
+        self.socket.get_ref()
+    }
+
+    pub fn save(&self) -> SavedSession {
+        SavedSession { flow: self.flow.borrow().save(), state: self.state.get() }
+    }
+
+    /// The relay is held weakly, so that its socket closes the moment that it stops listening.
+    async fn run(self: Rc<Self>, relay: Weak<Relay>, worker: Rc<Worker>) {
+        let deadline = || self.flow.borrow().idle_deadline().into();
+        let mut timer = pin!(sleep_until(deadline()));
+        let end = loop {
+            tokio::select! {
+                biased;
+                Ok(mut ready) = self.socket.ready(Interest::READABLE | Interest::ERROR) => {
+                    match relay.upgrade().map(|relay| self.return_replies(&worker, &relay)) {
+                        Some(Ok(true)) => yield_now().await,
+                        Some(Ok(false)) => ready.clear_ready(),
+                        Some(Err(end)) => break end,
+                        None => return,
+                    }
+                }
+                () = &mut timer => match deadline() {
+                    later if later > timer.deadline() => timer.as_mut().reset(later),
+                    _ => break End::IdleTimeout,
+                },
+            }
+        };
+        relay.upgrade().inspect(|relay| relay.end(&worker, &self, end));
+    }
+
+    fn send_requests(&self, worker: &Worker, payloads: &[&[u8]]) -> Result<(), End> {
+        let send = |payloads: &[&[u8]]| datagrams::send(self.socket(), payloads, None, None);
+        if let Some(error) = self.pass_on(worker, Way::In, payloads, send) {
+            self.judge(worker, &error)?;
+        }
+        self.owe(|owed, each| owed + each * payloads.len() as u64)
+    }
+
+    /// Passes on one batch, and returns whether more may be waiting.
+    fn return_replies(&self, worker: &Worker, relay: &Relay) -> Result<bool, End> {
+        let batch = &mut *worker.batch.borrow_mut();
+        let count = match batch.receive(self.socket()) {
+            Ok(count) => count,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+            Err(error) => return self.judge(worker, &error).map(|()| true),
+        };
+        let payloads: [_; BATCH] = array::from_fn(|index| batch.payload(index));
+        let Key { client, local } = self.state.get().key;
+        self.pass_on(worker, Way::Out, &payloads[..count], |payloads| {
+            datagrams::send(relay.socket.get_ref(), payloads, Some(client), local)
+        });
+        let mut flow = self.flow.borrow_mut();
+        flow.active = Instant::now();
+        flow.clear_backend(worker);
+        self.owe(|owed, _| owed.saturating_sub(count as u64))?;
+        Ok(count == BATCH)
+    }
+
+    /// Sends and counts `payloads`. One that cannot go is dropped, as on any congested path, and
+    /// the last such error is returned.
+    fn pass_on(
+        &self,
+        worker: &Worker,
+        way: Way,
+        mut payloads: &[&[u8]],
+        send: impl Fn(&[&[u8]]) -> io::Result<usize>,
+    ) -> Option<io::Error> {
+        let (mut flow, mut failure) = (self.flow.borrow_mut(), None);
+        while !payloads.is_empty() {
+            let done = match send(payloads) {
+                Ok(sent) => {
+                    let bytes: usize = payloads[..sent].iter().map(|payload| payload.len()).sum();
+                    flow.count_traffic(worker, way, sent as u64, bytes as u64);
+                    sent
+                }
+                Err(error) => {
+                    worker.refuse(&flow.service, Refusal::SendFailed, 1);
+                    failure = Some(error);
+                    1
+                }
+            };
+            payloads = &payloads[done..];
+        }
+        failure
+    }
+
+    /// Ends the session if `error` says that nothing listens at the backend.
+    fn judge(&self, worker: &Worker, error: &io::Error) -> Result<(), End> {
+        use ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
+        if !matches!(error.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable) {
+            return Ok(());
+        }
+        self.flow.borrow().blame_backend(worker);
+        Err(End::Refused(Refusal::ConnectFailed))
+    }
+
+    /// Updates the replies owed, given those and the number for each request. At none, it is over.
+    fn owe(&self, update: impl FnOnce(u64, u64) -> u64) -> Result<(), End> {
+        let state = self.state.get();
+        let Some(each) = state.replies else { return Ok(()) };
+        let owed = update(state.owed, each.into());
+        self.state.set(SessionState { owed, ..state });
+        if owed == 0 { Err(End::Closed) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,260 @@
+//! The worker threads. Each has a tokio runtime of its own and owns its flows, so relaying takes
+//! no lock. Other threads reach a worker only by sending it a job.
+
+use super::{
+    access_log::AccessLog,
+    descriptors::Descriptors,
+    flow::{End, Flow, Refusal},
+    listener::Endpoint,
+    route::Service,
+    tcp, udp,
+};
+use crate::{config::Protocol, plane::Feedback, sys};
+use socket2::Socket;
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    io,
+    net::SocketAddr,
+    rc::Rc,
+    sync::{Arc, Mutex, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+use tokio::{
+    runtime::{Builder, LocalOptions, LocalRuntime},
+    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    task::{JoinHandle, spawn_local},
+    time::timeout,
+};
+
+/// A timer that is always due soon. Without one, tokio spends a system call on waking itself for
+/// each new connection's timer.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// The least time between two warnings of a shortage.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What all workers have in common.
+pub struct Shared {
+    pub workers: usize,
+    pub feedback: Feedback,
+    pub descriptors: Descriptors,
+    pub access_log: Option<AccessLog>,
+    pub last_warning: Mutex<Option<Instant>>,
+}
+
+pub struct Worker {
+    pub index: usize,
+    pub shared: Arc<Shared>,
+    pub connections: tcp::Connections,
+    pub batch: RefCell<sys::datagrams::Batch>,
+    /// While this is set the worker runs jobs and nothing else, so no byte moves.
+    pub frozen: Cell<bool>,
+    /// By endpoint, then by the socket's place among that endpoint's.
+    listeners: RefCell<HashMap<Endpoint, HashMap<usize, Listening>>>,
+    /// Tasks that must be gone, with their sockets, before the current job counts as done.
+    closing: RefCell<Vec<JoinHandle<()>>>,
+}
+
+struct Listening {
+    task: JoinHandle<()>,
+    kind: Kind,
+}
+
+enum Kind {
+    Tcp(Rc<tcp::Acceptor>),
+    Udp(Rc<udp::Relay>),
+}
+
+impl Worker {
+    /// Serves this worker's share of an endpoint's sockets. After an upgrade to fewer threads
+    /// there are more sockets than workers, since closing one would reset its queue.
+    pub fn listen(
+        self: &Rc<Self>,
+        endpoint: Endpoint,
+        sockets: &[Arc<Socket>],
+        service: &Arc<Service>,
+    ) -> io::Result<()> {
+        for (place, socket) in
+            sockets.iter().enumerate().skip(self.index).step_by(self.shared.workers)
+        {
+            let (socket, service) = (sys::socket::watch_shared(socket.clone())?, service.clone());
+            let address = endpoint.address;
+            let (task, kind) = match endpoint.protocol {
+                Protocol::Tcp => {
+                    let acceptor = Rc::new(tcp::Acceptor { socket, address, service });
+                    (spawn_local(acceptor.clone().run(self.clone())), Kind::Tcp(acceptor))
+                }
+                Protocol::Udp => {
+                    let relay = Rc::new(udp::Relay::new(socket, address, service));
+                    (spawn_local(relay.clone().run(self.clone())), Kind::Udp(relay))
+                }
+            };
+            let mut listeners = self.listeners.borrow_mut();
+            listeners.entry(endpoint).or_default().insert(place, Listening { task, kind });
+        }
+        Ok(())
+    }
+
+    /// Stops serving an endpoint. Its TCP connections go on, the queued ones too; its UDP sessions
+    /// have no socket left to answer from, and end.
+    pub fn stop_listening(self: &Rc<Self>, endpoint: Endpoint) {
+        let sockets = self.listeners.borrow_mut().remove(&endpoint).unwrap_or_default();
+        for Listening { task, kind } in sockets.into_values() {
+            match kind {
+                Kind::Tcp(_) if self.frozen.get() => {}
+                Kind::Tcp(acceptor) => acceptor.accept_queued(self),
+                Kind::Udp(relay) => relay.end_where(self, End::Shutdown, |_| true),
+            }
+            task.abort();
+            self.closing.borrow_mut().push(task);
+        }
+    }
+
+    /// The UDP sockets served here, each with its place among its endpoint's.
+    pub fn relays(&self) -> Vec<(usize, Rc<udp::Relay>)> {
+        let listeners = self.listeners.borrow();
+        let relays = listeners.values().flatten().filter_map(|(&place, one)| match &one.kind {
+            Kind::Udp(relay) => Some((place, relay.clone())),
+            Kind::Tcp(_) => None,
+        });
+        relays.collect()
+    }
+
+    pub fn relay(&self, address: SocketAddr, place: usize) -> Option<Rc<udp::Relay>> {
+        let endpoint = Endpoint { protocol: Protocol::Udp, address };
+        match &self.listeners.borrow().get(&endpoint)?.get(&place)?.kind {
+            Kind::Udp(relay) => Some(relay.clone()),
+            Kind::Tcp(_) => None,
+        }
+    }
+
+    /// Ends the flows that `condition` picks. TCP connections are reset.
+    pub fn end_where(&self, end: End, condition: impl Fn(&Flow) -> bool) {
+        self.connections.end_where(self, end, &condition);
+        for (_, relay) in self.relays() {
+            relay.end_where(self, end, &condition);
+        }
+    }
+
+    /// Counts refusals, and warns now and then of those that the operator can mend.
+    pub fn refuse(&self, service: &Service, refusal: Refusal, count: u64) {
+        service.counters.count_refusals(refusal, count);
+        let advice = match refusal {
+            Refusal::OutOfDescriptors => {
+                "out of file descriptors: raise the hard limit (ulimit -n)"
+            }
+            Refusal::OutOfPorts => "out of source ports: widen net.ipv4.ip_local_port_range",
+            Refusal::OutOfMemory => "the kernel is out of memory for sockets",
+            _ => return,
+        };
+        let Ok(mut last) = self.shared.last_warning.try_lock() else { return };
+        if last.is_none_or(|last| last.elapsed() >= WARNING_INTERVAL) {
+            *last = Some(Instant::now());
+            tracing::warn!(service = ?service.name, "refusing new flows, {advice}");
+        }
+    }
+
+    fn run(self: Rc<Self>, runtime: &LocalRuntime, mut jobs: UnboundedReceiver<Job>) {
+        loop {
+            let next = match self.frozen.get() {
+                true => Ok(jobs.blocking_recv()),
+                false => runtime.block_on(async { timeout(HEARTBEAT, jobs.recv()).await }),
+            };
+            let Ok(next) = next else { continue };
+            let Some(job) = next else { return };
+            let reply = {
+                let _context = runtime.enter();
+                job(&self)
+            };
+            if !self.frozen.get() {
+                for task in self.closing.take() {
+                    drop(runtime.block_on(task));
+                }
+            }
+            reply();
+        }
+    }
+}
+
+/// Work for a worker's thread, which returns the way to say that it is done.
+type Job = Box<dyn FnOnce(&Rc<Worker>) -> Box<dyn FnOnce()> + Send>;
+
+/// The worker threads, which end when this is dropped.
+pub struct Workers {
+    mailboxes: Vec<UnboundedSender<Job>>,
+    threads: Vec<thread::JoinHandle<()>>,
+}
+
+impl Workers {
+    pub fn start(shared: &Arc<Shared>) -> io::Result<Self> {
+        let mut workers = Self { mailboxes: Vec::new(), threads: Vec::new() };
+        for index in 0..shared.workers {
+            let (mailbox, jobs) = unbounded_channel();
+            let (report_failure, failure) = mpsc::channel();
+            let shared = shared.clone();
+            let thread =
+                thread::Builder::new().name(format!("proxy-{index}")).spawn(move || {
+                    let mut builder = Builder::new_current_thread();
+                    let runtime = match builder.enable_all().build_local(LocalOptions::default()) {
+                        Ok(runtime) => runtime,
+                        Err(error) => return drop(report_failure.send(error)),
+                    };
+                    drop(report_failure);
+                    let worker = Worker {
+                        index,
+                        connections: tcp::Connections::new(shared.descriptors),
+                        shared,
+                        batch: RefCell::new(sys::datagrams::Batch::new()),
+                        frozen: Cell::new(false),
+                        listeners: RefCell::default(),
+                        closing: RefCell::default(),
+                    };
+                    Rc::new(worker).run(&runtime, jobs);
+                })?;
+            workers.mailboxes.push(mailbox);
+            workers.threads.push(thread);
+            if let Ok(error) = failure.recv() {
+                return Err(error);
+            }
+        }
+        Ok(workers)
+    }
+
+    /// Runs `job` on every worker at once, and returns when all have finished.
+    pub fn each<T: Send + 'static>(
+        &self,
+        job: impl Fn(&Rc<Worker>) -> T + Send + Sync + 'static,
+    ) -> Vec<T> {
+        let job = Arc::new(job);
+        let pending = (0..self.mailboxes.len()).map(|index| {
+            let job = job.clone();
+            self.send(index, move |worker| job(worker))
+        });
+        pending.collect::<Vec<_>>().into_iter().map(|outcome| outcome()).collect()
+    }
+
+    /// Starts `job` on one worker, and returns the way to wait for its outcome.
+    pub fn send<T: Send + 'static, F: FnOnce(&Rc<Worker>) -> T + Send + 'static>(
+        &self,
+        index: usize,
+        job: F,
+    ) -> impl FnOnce() -> T + use<T, F> {
+        let (reply, outcome) = mpsc::channel();
+        let _ = self.mailboxes[index].send(Box::new(move |worker| {
+            let value = job(worker);
+            Box::new(move || drop(reply.send(value)))
+        }));
+        move || outcome.recv().expect("workers run until they are dropped")
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.mailboxes.clear();
+        for thread in self.threads.drain(..) {
+            drop(thread.join());
+        }
+    }
+}

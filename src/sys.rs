@@ -1,0 +1,5 @@
+//! The system calls that no library wraps safely. All of this crate's unsafe code is here.
+#![allow(unsafe_code, reason = "each block states why it is sound")]
+
+pub mod datagrams;
+pub mod socket;
