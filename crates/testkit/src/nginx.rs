@@ -5,6 +5,7 @@ use std::path::Path;
 
 use tempfile::TempDir;
 
+use crate::process::allow_all_files;
 use crate::{Host, Process};
 
 /// A running nginx, killed on drop.
@@ -37,14 +38,14 @@ impl Nginx {
             true => "load_module /usr/lib/nginx/modules/ngx_stream_module.so;",
             false => "",
         };
+        let connections = allow_all_files().min(100_000);
         let config = format!(
             "{modules}
             daemon off;
             user root;
             pid nginx.pid;
             worker_processes {workers};
-            worker_rlimit_nofile 20000;
-            events {{ worker_connections 20000; }}
+            events {{ worker_connections {connections}; }}
             {config}"
         );
         let file = folder.path().join("nginx.conf");

@@ -4,7 +4,9 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 pub use rustix::process::Signal;
-use rustix::process::{Pid, kill_process, kill_process_group};
+use rustix::process::{
+    Pid, Resource, Rlimit, getrlimit, kill_process, kill_process_group, setrlimit,
+};
 use tempfile::NamedTempFile;
 
 use crate::wait_for;
@@ -100,6 +102,13 @@ impl Drop for Process {
             eprintln!("---- the last output of {} ----\n{last}", self.description);
         }
     }
+}
+
+/// Raises the limit on open files, ours and our children's, to the hard limit, and returns it.
+pub(crate) fn allow_all_files() -> u64 {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).expect("more files");
+    maximum.unwrap_or(u64::MAX)
 }
 
 /// Runs `command` to its end and returns its standard output. Panics if it fails.

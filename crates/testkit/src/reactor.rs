@@ -2,11 +2,11 @@
 
 use std::thread::JoinHandle;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
 use crate::Host;
+use crate::process::allow_all_files;
 
 pub struct Reactor {
     pub handle: Handle,
@@ -15,9 +15,7 @@ pub struct Reactor {
 
 impl Reactor {
     pub fn start(host: &Host) -> Self {
-        // Its tasks hold thousands of sockets.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).expect("more files");
+        allow_all_files();
         let runtime = Builder::new_current_thread().enable_all().build().expect("a runtime");
         let handle = runtime.handle().clone();
         let (stop, stopped) = oneshot::channel();
