@@ -1,8 +1,12 @@
 //! The `maglev` load balancer.
 
+pub mod admin;
 pub mod cli;
 pub mod config;
 pub mod control;
+pub mod daemon;
+pub mod dns;
+pub mod health;
 pub mod metrics;
 pub mod plane;
 pub mod proxy;

@@ -71,6 +71,10 @@ pub struct Traffic {
 /// Packets dropped or flows refused, by a `snake_case` reason.
 pub type Drops = BTreeMap<String, u64>;
 
+pub fn add_drops(sum: &mut Drops, more: &Drops) {
+    more.iter().for_each(|(reason, count)| *sum.entry(reason.clone()).or_default() += count);
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct ServiceTraffic {
     pub name: Name,
@@ -103,6 +107,18 @@ pub struct Counters {
     /// Flows open now, where they are counted.
     pub live_flows: Option<u64>,
     pub connect_failures: u64,
+}
+
+impl std::ops::AddAssign for Counters {
+    fn add_assign(&mut self, more: Self) {
+        self.packets_in += more.packets_in;
+        self.packets_out += more.packets_out;
+        self.bytes_in += more.bytes_in;
+        self.bytes_out += more.bytes_out;
+        self.flows += more.flows;
+        self.live_flows = self.live_flows.into_iter().chain(more.live_flows).reduce(|a, b| a + b);
+        self.connect_failures += more.connect_failures;
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,14 @@
 //! The command line. Each command is one file with an `Args` and a `run`.
 
+mod backend;
+mod check;
+mod explain;
+mod output;
+mod plan;
+mod reload;
+mod run;
+mod status;
+
 use clap::{Parser, Subcommand};
 use std::{io, process::ExitCode};
 
@@ -12,14 +21,37 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Run the balancer
+    Run(run::Args),
+    /// Check a config file, and then whether this host can run it
+    Check(check::Args),
+    /// Show services, backends and traffic
+    Status(status::Args),
+    /// Load the config file again, and return once it is live
+    Reload(reload::Args),
+    /// Show what would move if a config file were loaded
+    Plan(plan::Args),
+    /// Override the config file for one backend
+    Backend(backend::Args),
+    /// Show where a client's flow goes, and why
+    Explain(explain::Args),
+}
 
 fn run(command: Command) -> anyhow::Result<()> {
-    match command {}
+    match command {
+        Command::Run(args) => run::run(args),
+        Command::Check(args) => check::run(args),
+        Command::Status(args) => status::run(args),
+        Command::Reload(args) => reload::run(args),
+        Command::Plan(args) => plan::run(args),
+        Command::Backend(args) => backend::run(args),
+        Command::Explain(args) => explain::run(args),
+    }
 }
 
 pub fn main() -> ExitCode {
-    match Cli::try_parse().map_or_else(|usage| usage.exit(), |cli| run(cli.command)) {
+    match run(Cli::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if reader_left(&error) => ExitCode::SUCCESS,
         Err(error) => {

@@ -23,6 +23,10 @@ pub enum Target {
 }
 
 impl Target {
+    pub fn address(&self) -> Option<SocketAddr> {
+        if let Self::Address(address) = self { Some(*address) } else { None }
+    }
+
     pub fn host(&self) -> Option<&Name> {
         if let Self::Host(host, _) = self { Some(host) } else { None }
     }

@@ -1,15 +1,15 @@
 //! What one process's control plane hands to its successor's, so that nothing is learnt twice.
 
-use super::{Control, probes::Verdict, roster::Lookups};
+use super::{Answer, Control, lookup::Lookups, probes::Verdict};
 use crate::config::Name;
 use serde::{Deserialize, Serialize};
 use std::{
     collections::BTreeMap,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
-/// Verdicts, DNS answers and drain deadlines. Overrides travel through their own file.
+/// Verdicts, ejections, DNS answers and drain deadlines. Overrides travel through their own file.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Memory {
@@ -35,6 +35,7 @@ struct BackendMemory {
     serving: bool,
     serving_for: Option<Duration>,
     draining_for: Option<Duration>,
+    ejection_left: Option<Duration>,
 }
 
 impl Control {
@@ -47,6 +48,7 @@ impl Control {
                     serving: member.backend.serving,
                     serving_for: member.backend.serving_since.map(|since| now - since),
                     draining_for: member.draining_since.map(|since| now - since),
+                    ejection_left: member.ejected_until.map(|until| until - now),
                 };
                 (member.backend.address, memory)
             });
@@ -68,7 +70,8 @@ impl Control {
     /// Takes over what a predecessor knew. Call it before the first `publish`.
     pub fn recall(&mut self, mut memory: Memory, now: Instant) {
         for (host, lookup) in memory.lookups.into_iter().filter(|(_, l)| !l.addresses.is_empty()) {
-            self.resolved(&host, Ok(lookup.addresses), now);
+            let (v4, v6) = lookup.addresses.into_iter().partition(IpAddr::is_ipv4);
+            self.resolved(&host, Answer { v4: Ok(v4), v6: Ok(v6) }, now);
         }
         for service in &mut self.services {
             let Some(known) = memory.services.remove(&service.config.name) else { continue };
@@ -85,6 +88,7 @@ impl Control {
                 member.backend.health_changes = known.health_changes;
                 member.backend.serving = known.serving;
                 member.backend.serving_since = ago(known.serving_for);
+                member.ejected_until = known.ejection_left.map(|left| now + left);
                 member.draining_since =
                     member.draining_since.map(|since| ago(known.draining_for).unwrap_or(since));
                 if let Some(watch) = member.probe.and_then(|id| self.probes.get_mut(id)) {

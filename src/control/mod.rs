@@ -1,5 +1,6 @@
 //! The control plane: a state machine that is handed events and the time, and does no I/O.
 
+mod lookup;
 mod memory;
 mod overrides;
 mod plan;
@@ -9,6 +10,7 @@ mod service;
 #[cfg(test)]
 mod tests;
 
+pub use lookup::Answer;
 pub use memory::Memory;
 pub use overrides::{Action, Command, Override, Overrides};
 pub use plan::{Change, Move, Plan, ServicePlan, ShareChange};
@@ -20,11 +22,11 @@ use crate::{
     plane::Connect,
     snapshot::{self, Snapshot, Tables},
 };
+use lookup::{Lookup, Lookups};
 use probes::{Probes, Verdict};
 use rayon::prelude::*;
-use roster::{Lookup, Lookups};
 use service::Service;
-use std::{collections::HashMap, mem, net::IpAddr, sync::Arc, time::Instant};
+use std::{collections::HashMap, mem, sync::Arc, time::Instant};
 
 /// Owns everything that decides where flows go.
 ///
@@ -126,19 +128,10 @@ impl Control {
         }
     }
 
-    /// Takes the answer for a DNS name. A failure, or an empty answer, keeps the last good one.
-    pub fn resolved(&mut self, host: &Name, answer: Result<Vec<IpAddr>, String>, now: Instant) {
+    /// Takes the answer for a DNS name.
+    pub fn resolved(&mut self, host: &Name, answer: Answer, now: Instant) {
         let Some(lookup) = self.lookups.get_mut(host) else { return };
-        let kept = |why| Lookup { addresses: lookup.addresses.clone(), failure: Some(why) };
-        let next = match answer {
-            Ok(addresses) if addresses.is_empty() => kept("it has no addresses".into()),
-            Ok(mut addresses) => {
-                addresses.sort_unstable();
-                addresses.dedup();
-                Lookup { addresses, failure: None }
-            }
-            Err(why) => kept(why),
-        };
+        let next = lookup.updated(answer);
         if mem::replace(lookup, next) == *lookup {
             return;
         }
@@ -239,6 +232,10 @@ impl Control {
     /// The DNS names to keep looking up.
     pub fn hosts(&self) -> impl Iterator<Item = &Name> {
         self.lookups.keys()
+    }
+
+    pub fn knows_host(&self, host: &Name) -> bool {
+        self.lookups.get(host).is_some_and(|lookup| !lookup.is_pending())
     }
 
     /// Changes whenever the probes or the hosts may have.

@@ -1,29 +1,11 @@
 //! Who a service's backends are: the file's, as changed by commands, with DNS names expanded.
 
-use super::overrides::Override;
+use super::{lookup::Lookups, overrides::Override};
 use crate::config::{self, Backend, Name, Target};
-use serde::{Deserialize, Serialize};
 use std::{
     collections::{BTreeMap, HashSet},
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
 };
-
-/// What is known of a DNS name.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Lookup {
-    /// The last good answer, sorted.
-    pub addresses: Vec<IpAddr>,
-    /// Why the latest lookup failed.
-    pub failure: Option<String>,
-}
-
-impl Lookup {
-    pub fn is_pending(&self) -> bool {
-        self.addresses.is_empty() && self.failure.is_none()
-    }
-}
-
-pub type Lookups = BTreeMap<Name, Lookup>;
 
 /// A backend or a DNS name, with its override applied.
 #[derive(Clone, Debug, PartialEq)]
@@ -62,10 +44,7 @@ impl Entry {
 
     /// Its address, if it belongs in the service's table.
     pub fn member(&self) -> Option<SocketAddr> {
-        match self.backend.target {
-            Target::Address(address) if !self.removed => Some(address),
-            _ => None,
-        }
+        self.backend.target.address().filter(|_| !self.removed)
     }
 }
 
@@ -115,6 +94,14 @@ impl Roster {
     /// The DNS name's entry that this one came from.
     pub fn source_of(&self, entry: &Entry) -> Option<&Entry> {
         entry.source.map(|index| &self.entries[index])
+    }
+
+    /// The address of the backend with this name, or those of the DNS name.
+    pub fn addresses_of(&self, name: &Name) -> Vec<SocketAddr> {
+        let named = |entry: &Entry| entry.backend.name == *name;
+        let entries =
+            self.entries.iter().filter(|e| named(e) || self.source_of(e).is_some_and(named));
+        entries.filter_map(|entry| entry.backend.target.address()).collect()
     }
 
     /// The DNS names to keep looking up.

@@ -1,8 +1,9 @@
 //! One service's state, and the policy that says which of its backends serve and whose flows end.
 
 use super::{
+    lookup::{Lookup, Lookups},
     probes::{Probe, ProbeId, Probes, Verdict},
-    roster::{Lookup, Lookups, Roster},
+    roster::Roster,
 };
 use crate::{
     config::{self, OnDown, Protocol},
@@ -24,7 +25,7 @@ pub(super) struct Member {
     pub probe: Option<ProbeId>,
     pub draining_since: Option<Instant>,
     failed_connects: u32,
-    ejected_until: Option<Instant>,
+    pub ejected_until: Option<Instant>,
 }
 
 #[derive(Clone)]

@@ -1,8 +1,76 @@
 //! Prometheus metrics.
+//!
+//! Rare events go through the `metrics` recorder. Everything about services and backends is
+//! written from the status at each scrape, so the data planes count in their own way, nothing is
+//! kept between scrapes, and a series goes when its backend does.
 
-use std::time::Duration;
+mod process;
+mod services;
+mod text;
+
+use crate::admin::Status;
+use metrics::{counter, describe_counter, describe_histogram, histogram};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use std::{sync::LazyLock, time::Duration};
+use text::{Kind, Text, labels};
+
+const RELOADS: &str = "maglev_reloads_total";
+const TABLE_BUILDS: &str = "maglev_table_build_duration_seconds";
+
+static RECORDER: LazyLock<PrometheusHandle> = LazyLock::new(|| {
+    let handle = PrometheusBuilder::new()
+        .set_buckets(&[0.001, 0.01, 0.1, 1.0])
+        .and_then(PrometheusBuilder::install_recorder)
+        .expect("this is the process's only recorder");
+    describe_counter!(RELOADS, "Reloads, by result.");
+    describe_histogram!(TABLE_BUILDS, "Time taken to build a pool's table.");
+    for result in ["success", "failure"] {
+        counter!(RELOADS, "result" => result).increment(0);
+    }
+    handle
+});
+
+/// Starts recording. The future keeps samples from piling up while nobody scrapes.
+pub fn install() -> impl Future<Output = ()> {
+    let recorder = LazyLock::force(&RECORDER);
+    async {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            recorder.run_upkeep();
+        }
+    }
+}
 
 pub fn table_built(took: Duration) {
-    metrics::counter!("maglev_table_builds_total").increment(1);
-    metrics::histogram!("maglev_table_build_duration_seconds").record(took);
+    histogram!(TABLE_BUILDS).record(took);
+}
+
+pub fn reloaded(succeeded: bool) {
+    counter!(RELOADS, "result" => if succeeded { "success" } else { "failure" }).increment(1);
+}
+
+/// The body of /metrics.
+pub fn render(status: &Status) -> String {
+    let mut text = Text(RECORDER.render());
+    let version = labels(&[("version", &status.version)]);
+    text.family("build_info", Kind::Gauge, "The running version.").sample(&version, 1);
+    text.gauge("ready", "Whether /healthz answers 200.", status.ready);
+    let reloaded = status.reload_error.is_none();
+    text.gauge("last_reload_successful", "Whether the latest reload was accepted.", reloaded);
+    text.gauge(
+        "overrides",
+        "Backends that are overridden by command.",
+        status.overrides.len() as u64,
+    );
+    if let Some(table) = status.flow_table {
+        text.gauge("flow_table_entries", "Entries in use in the kernel's flow table.", table.used);
+        text.gauge("flow_table_capacity", "Entries that the flow table can hold.", table.capacity);
+    }
+    let mut drops = text.family("drops_total", Kind::Counter, "Drops outside any service.");
+    for (reason, &count) in &status.drops {
+        drops.sample(&labels(&[("reason", reason)]), count);
+    }
+    process::write(&mut text, status.started);
+    services::write(&mut text, &status.services);
+    text.0
 }

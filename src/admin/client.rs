@@ -1,0 +1,101 @@
+//! Talks to a running balancer over its control socket.
+
+use super::{
+    Changed, ExplainQuery, Explanation, Failure, Reloaded, Status, StatusQuery,
+    listeners::SOCKET_TIMEOUT,
+};
+use crate::{
+    config::{Source, usual_sockets},
+    control::{Command, Plan},
+};
+use anyhow::{Context, bail};
+use http_body_util::{BodyExt, Full};
+use hyper::{Method, Request, body::Bytes, client::conn::http1, header};
+use hyper_util::rt::TokioIo;
+use serde::{Serialize, de::DeserializeOwned};
+use std::{fs, os::unix::fs::MetadataExt, path::PathBuf};
+use tokio::{net::UnixStream, time::timeout};
+
+/// Every call blocks, so none may be made from an async task.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Client {
+    /// The balancer's control socket [default: this user's, else /run/maglev/control.sock]
+    #[arg(long, value_name = "PATH", global = true)]
+    pub socket: Option<PathBuf>,
+}
+
+impl Client {
+    pub fn status(&self, service: Option<&str>) -> anyhow::Result<Status> {
+        self.get("/v1/status", &StatusQuery { service: service.map(Into::into) })
+    }
+
+    pub fn explain(&self, query: &ExplainQuery) -> anyhow::Result<Explanation> {
+        self.get("/v1/explain", query)
+    }
+
+    pub fn reload(&self) -> anyhow::Result<Reloaded> {
+        self.post("/v1/reload", &())
+    }
+
+    pub fn plan(&self, source: &Source) -> anyhow::Result<Plan> {
+        self.post("/v1/plan", source)
+    }
+
+    pub fn command(&self, command: &Command) -> anyhow::Result<Changed> {
+        self.post("/v1/backend", command)
+    }
+
+    pub fn get<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        query: &impl Serialize,
+    ) -> anyhow::Result<T> {
+        let uri = format!("{path}?{}", serde_urlencoded::to_string(query)?);
+        self.call(Method::GET, &uri, Vec::new())
+    }
+
+    pub fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+    ) -> anyhow::Result<T> {
+        self.call(Method::POST, path, serde_json::to_vec(body)?)
+    }
+
+    fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        uri: &str,
+        body: Vec<u8>,
+    ) -> anyhow::Result<T> {
+        let path = self.path();
+        let request = Request::builder().method(method).uri(uri).header(header::HOST, "localhost");
+        let request = request.body(Full::<Bytes>::from(body))?;
+        let exchange = async {
+            let stream = TokioIo::new(UnixStream::connect(&path).await?);
+            let (mut sender, connection) = http1::handshake(stream).await?;
+            tokio::spawn(connection);
+            let (head, body) = sender.send_request(request).await?.into_parts();
+            anyhow::Ok((head.status, body.collect().await?.to_bytes()))
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let reply = runtime.block_on(async { timeout(SOCKET_TIMEOUT, exchange).await? });
+        let (status, body) = reply.with_context(|| {
+            format!("no answer from a balancer at {} (see --socket)", path.display())
+        })?;
+        if !status.is_success() {
+            bail!(serde_json::from_slice(&body).map_or(status.to_string(), |f: Failure| f.error));
+        }
+        serde_json::from_slice(&body).context("cannot read the balancer's reply")
+    }
+
+    /// A usual socket that a stranger has planted is passed over.
+    fn path(&self) -> PathBuf {
+        self.socket.clone().unwrap_or_else(|| {
+            let owners = [0, rustix::process::geteuid().as_raw()];
+            let ours = |path: &PathBuf| fs::metadata(path).is_ok_and(|f| owners.contains(&f.uid()));
+            let mut usual = usual_sockets();
+            usual.remove(usual.iter().position(ours).unwrap_or(usual.len() - 1))
+        })
+    }
+}

@@ -1,0 +1,133 @@
+//! Where one client's flow goes, and why.
+
+use super::State;
+use crate::{
+    config::{Algorithm, HashOn, Keyword, Name},
+    snapshot::{Service, Snapshot},
+};
+use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Serialize};
+use std::net::SocketAddr;
+
+/// How many of the backends after the chosen one are named.
+const FALLBACKS: usize = 3;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ExplainQuery {
+    pub service: String,
+    pub client: SocketAddr,
+    /// The address that the client connects to, if `listen` leaves that open.
+    pub to: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub service: Name,
+    pub client: SocketAddr,
+    pub to: SocketAddr,
+    pub hash_on: String,
+    /// Sixteen hexadecimal digits.
+    pub hash: String,
+    pub slot: Option<usize>,
+    pub table_size: u32,
+    /// Backends earlier on the slot's walk, which take no new flows.
+    pub passed_over: Vec<Stop>,
+    /// Nothing if the flow is refused.
+    pub backend: Option<Stop>,
+    /// Where it would go next, in order.
+    pub fallbacks: Vec<Stop>,
+    /// Whatever else bears on the choice.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stop {
+    pub name: Name,
+    pub address: SocketAddr,
+    pub state: State,
+}
+
+pub(super) fn find<'a>(snapshot: &'a Snapshot, name: &str) -> anyhow::Result<&'a Service> {
+    Ok(snapshot.service(name).with_context(|| format!("no service is named {name:?}"))?)
+}
+
+impl Explanation {
+    pub(super) fn new(snapshot: &Snapshot, query: &ExplainQuery) -> anyhow::Result<Self> {
+        let service = find(snapshot, &query.service)?;
+        let (config, client) = (&service.config, query.client);
+        let mut notes = Vec::new();
+        let to = destination(service, query, &mut notes)?;
+        let hash = service.hash(client, to);
+        let stop = |index: usize| {
+            let backend = &service.backends[index];
+            Stop { name: backend.name.clone(), address: backend.address, state: State::of(backend) }
+        };
+        let walk = service.table.iter().flat_map(|table| table.walk(hash));
+        let passed_over = walk.take_while(|&index| !service.backends[index].serving).map(stop);
+        let allowed = config.proxy.allow.as_ref().is_none_or(|networks| {
+            networks.iter().any(|network| network.contains(&client.ip().to_canonical()))
+        });
+        let mut candidates = service.candidates(client, to).filter(|_| allowed).map(stop);
+        let remarks = [
+            (!allowed, "the client is not in the service's `allow` list"),
+            (service.table.is_none(), "no backend is taking new flows"),
+            (
+                config.algorithm == Algorithm::LeastConnections,
+                "least-connections takes the least loaded backend; this order only breaks ties",
+            ),
+            (
+                config.proxy.load_bound.is_some()
+                    || service.backends.iter().any(|backend| backend.max_connections.is_some()),
+                "a backend that is full passes the flow to the next",
+            ),
+            (
+                config.proxy.slow_start.is_some(),
+                "a backend in slow start passes some of its flows to the next",
+            ),
+        ];
+        notes.extend(remarks.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note.into()));
+        Ok(Self {
+            service: config.name.clone(),
+            client,
+            to,
+            hash_on: config.hash_on.word().into(),
+            hash: format!("{hash:016x}"),
+            slot: service.table.as_ref().and_then(|table| table.slot(hash)),
+            table_size: config.table_size.get(),
+            passed_over: passed_over.collect(),
+            backend: candidates.next(),
+            fallbacks: candidates.take(FALLBACKS).collect(),
+            notes,
+        })
+    }
+}
+
+/// The address that the client connects to, which is part of a 5-tuple.
+fn destination(
+    service: &Service,
+    query: &ExplainQuery,
+    notes: &mut Vec<String>,
+) -> anyhow::Result<SocketAddr> {
+    let (listen, text) = (service.config.listen, service.config.listen_text());
+    if let Some(to) = query.to {
+        let ip_fits = listen.ip().is_unspecified() || listen.ip() == to.ip().to_canonical();
+        let port_fits = [0, to.port()].contains(&listen.port());
+        ensure!(ip_fits && port_fits, "the service listens on {text}, not on {to}");
+        return Ok(to);
+    }
+    if service.config.hash_on == HashOn::Source {
+        return Ok(listen);
+    }
+    if listen.port() == 0 {
+        bail!("the service listens on {text}: say with `to` which port the client uses");
+    }
+    if !listen.ip().is_unspecified() {
+        return Ok(listen);
+    }
+    let ip = crate::health::source_towards(query.client).with_context(|| {
+        format!("the service listens on {text}: say with `to` which address the client uses")
+    })?;
+    notes.push(format!("supposing that the client connects to {ip}; give `to` if it does not"));
+    Ok(SocketAddr::new(ip, listen.port()))
+}

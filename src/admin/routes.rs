@@ -1,0 +1,170 @@
+//! The JSON API, /metrics and /healthz. Only the control socket has routes that change anything.
+
+use super::{Changed, ExplainQuery, Explanation, Failure, Reloaded, Status, StatusQuery};
+use crate::{
+    config::{Source, limits},
+    control::{Command, Plan},
+    daemon::Handle,
+    metrics,
+};
+use axum::{
+    Json, Router,
+    body::Bytes,
+    extract::{
+        DefaultBodyLimit, Query, State,
+        rejection::{BytesRejection, QueryRejection},
+    },
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use serde::de::DeserializeOwned;
+use std::sync::Arc;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task::spawn_blocking,
+};
+
+/// Large replies being made or sent at once on one listener, which bounds their memory.
+const REPORTS: usize = 8;
+
+#[derive(Clone)]
+struct Api {
+    daemon: Arc<Handle>,
+    reports: Arc<Semaphore>,
+}
+
+pub fn read_only(daemon: &Arc<Handle>) -> Router {
+    finish(reading(), daemon)
+}
+
+pub fn control(daemon: &Arc<Handle>) -> Router {
+    let routes = reading()
+        .route("/v1/reload", post(reload))
+        .route("/v1/plan", post(plan))
+        .route("/v1/backend", post(backend))
+        .layer(DefaultBodyLimit::max(limits::REQUEST_BYTES));
+    finish(routes, daemon)
+}
+
+fn reading() -> Router<Api> {
+    Router::new()
+        .route("/healthz", get(healthz))
+        .route("/metrics", get(scrape))
+        .route("/v1/status", get(status))
+        .route("/v1/explain", get(explain))
+}
+
+fn finish(routes: Router<Api>, daemon: &Arc<Handle>) -> Router {
+    let refuse = |code, text: &'static str| async move || Refusal(code, text.into());
+    routes
+        .fallback(refuse(StatusCode::NOT_FOUND, "no such path on this listener"))
+        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED, "wrong method"))
+        .with_state(Api { daemon: daemon.clone(), reports: Arc::new(Semaphore::new(REPORTS)) })
+}
+
+async fn healthz(State(api): State<Api>) -> (StatusCode, &'static str) {
+    match &*api.daemon.view() {
+        view if view.ready => (StatusCode::OK, "ok\n"),
+        view if view.stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
+    }
+}
+
+async fn scrape(State(api): State<Api>) -> Result<Response, Refusal> {
+    let render = |daemon: &Handle| Ok(metrics::render(&Status::gather(daemon, None)?).into());
+    api.report("text/plain; version=0.0.4; charset=utf-8", render).await
+}
+
+async fn status(
+    State(api): State<Api>,
+    query: Result<Query<StatusQuery>, QueryRejection>,
+) -> Result<Response, Refusal> {
+    let Query(StatusQuery { service }) = query?;
+    api.report("application/json", move |daemon| {
+        Ok(serde_json::to_vec(&Status::gather(daemon, service.as_deref())?)?)
+    })
+    .await
+}
+
+async fn explain(
+    State(api): State<Api>,
+    query: Result<Query<ExplainQuery>, QueryRejection>,
+) -> Result<Json<Explanation>, Refusal> {
+    Ok(Json(Explanation::new(&api.daemon.view().snapshot, &query?.0)?))
+}
+
+async fn reload(State(api): State<Api>) -> Result<Json<Reloaded>, Refusal> {
+    api.daemon.reload().await?;
+    Ok(Json(Reloaded::new(&api.daemon.view())))
+}
+
+async fn plan(
+    State(api): State<Api>,
+    body: Result<Bytes, BytesRejection>,
+) -> Result<Json<Plan>, Refusal> {
+    Ok(Json(api.daemon.plan(json::<Source>(body)?).await?))
+}
+
+async fn backend(
+    State(api): State<Api>,
+    body: Result<Bytes, BytesRejection>,
+) -> Result<Json<Changed>, Refusal> {
+    let command: Command = json(body)?;
+    let service = command.service.clone();
+    let backend = api.daemon.command(command).await?;
+    Ok(Json(Changed::new(&api.daemon.view(), &service, backend)))
+}
+
+/// Takes any content type, since `curl -d` does not say that it sends JSON.
+fn json<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, Refusal> {
+    let body = body.map_err(|error| Refusal(error.status(), error.body_text()))?;
+    serde_json::from_slice(&body)
+        .map_err(|error| Refusal(StatusCode::BAD_REQUEST, error.to_string()))
+}
+
+impl Api {
+    /// Renders a large reply off the threads that answer /healthz and run probes.
+    async fn report(
+        self,
+        content_type: &'static str,
+        render: impl FnOnce(&Handle) -> anyhow::Result<Vec<u8>> + Send + 'static,
+    ) -> Result<Response, Refusal> {
+        let permit = self.reports.acquire_owned().await.map_err(anyhow::Error::from)?;
+        let report = move || render(&self.daemon).map(|bytes| Report { bytes, _permit: permit });
+        let report = spawn_blocking(report).await.map_err(anyhow::Error::from)??;
+        Ok(([(header::CONTENT_TYPE, content_type)], Bytes::from_owner(report)).into_response())
+    }
+}
+
+/// Holds its permit until its last byte is sent.
+struct Report {
+    bytes: Vec<u8>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Report {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+struct Refusal(StatusCode, String);
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Self(StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}"))
+    }
+}
+
+impl From<QueryRejection> for Refusal {
+    fn from(error: QueryRejection) -> Self {
+        Self(error.status(), error.body_text())
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, Json(Failure { error: self.1 })).into_response()
+    }
+}

@@ -1,0 +1,98 @@
+//! `maglev check`
+
+use super::output::count;
+use crate::{
+    config::{Config, Service, Target},
+    control::Control,
+    daemon::state,
+    dns, health,
+};
+use anyhow::ensure;
+use socket2::{Domain, Socket, Type};
+use std::{
+    collections::BTreeSet,
+    io::{self, ErrorKind, Write},
+    net::SocketAddr,
+    path::PathBuf,
+    time::Instant,
+};
+use tokio::task::JoinSet;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The config file
+    #[arg(short, long, value_name = "FILE")]
+    config: PathBuf,
+    /// Check only the file, as on a machine that will not run it
+    #[arg(long)]
+    file_only: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let config = Config::load(&args.config)?;
+    let mut out = io::stdout().lock();
+    let services = count(config.services.len(), "service");
+    let backends = count(config.services.iter().map(|s| s.backends.len()).sum(), "backend");
+    writeln!(out, "{} is valid: {services}, {backends}", args.config.display())?;
+    if args.file_only {
+        return Ok(());
+    }
+    let problems = host_problems(&config)?;
+    problems.iter().try_for_each(|problem| writeln!(out, "problem: {problem}"))?;
+    ensure!(problems.is_empty(), "this host has {}", count(problems.len(), "problem"));
+    Ok(writeln!(out, "this host can run it")?)
+}
+
+/// What stands in the way on this host, each with its mend.
+fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
+    let mut problems = Vec::new();
+    for service in config.services.iter().filter(|service| !service.forward.is_packet()) {
+        let about = |problem| format!("service {:?}: {problem}", service.name);
+        problems.extend(listener_problem(service).map(about));
+    }
+    let targets = || config.services.iter().flat_map(|s| &s.backends).map(|b| &b.target);
+    let ips: BTreeSet<_> = targets().filter_map(Target::address).map(|a| a.ip()).collect();
+    for ip in ips {
+        if let Err(error) = health::source_towards(SocketAddr::new(ip, 9)) {
+            problems.push(format!("backend {ip} cannot be reached: {error}: add a route to it"));
+        }
+    }
+    let hosts: BTreeSet<_> = targets().filter_map(Target::host).cloned().collect();
+    let lookups = hosts.into_iter().map(|host| {
+        let servers = config.name_servers.clone();
+        async move {
+            let (answer, _) = dns::resolve(&host, &servers).await;
+            Some(format!("cannot resolve {host}: {}: see the name, and [dns]", answer.failure()?))
+        }
+    });
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let failures = runtime.block_on(async { lookups.collect::<JoinSet<_>>().join_all().await });
+    problems.extend(failures.into_iter().flatten());
+    match state::load(&config.admin.state_dir) {
+        Ok(overrides) => {
+            problems.extend(Control::new(config.clone(), overrides, Instant::now()).err())
+        }
+        Err(error) => problems.push(format!("{error:#}")),
+    }
+    Ok(problems)
+}
+
+/// A port in use is no problem, since the balancer itself may be what is using it.
+fn listener_problem(service: &Service) -> Option<String> {
+    let listen = service.listen;
+    // A TCP socket that never listens takes no traffic from anyone.
+    let bind = || {
+        let socket = Socket::new(Domain::for_address(listen), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&listen.into())
+    };
+    let error = bind().err()?;
+    let mend = match error.kind() {
+        ErrorKind::AddrInUse => return None,
+        ErrorKind::AddrNotAvailable if service.proxy.free_bind => return None,
+        ErrorKind::AddrNotAvailable => "add the address to this host, or set free_bind = true",
+        ErrorKind::PermissionDenied => "run as root, or grant CAP_NET_BIND_SERVICE",
+        _ => "choose another address",
+    };
+    Some(format!("cannot listen on {listen}: {error}: {mend}"))
+}

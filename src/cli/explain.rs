@@ -1,0 +1,47 @@
+//! `maglev explain`
+
+use super::output::{self, plain};
+use crate::admin::{Client, ExplainQuery};
+use std::{io::Write, net::SocketAddr};
+
+#[derive(clap::Args)]
+pub struct Args {
+    service: String,
+    #[arg(value_name = "CLIENT_IP:PORT")]
+    client: SocketAddr,
+    /// The address that the client connects to, if the service listens on several
+    #[arg(long, value_name = "IP:PORT")]
+    to: Option<SocketAddr>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    balancer: Client,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let Args { service, client, to, .. } = args;
+    let answer = args.balancer.explain(&ExplainQuery { service, client, to })?;
+    if args.json {
+        return output::json(&answer);
+    }
+    let mut out = output::columns();
+    match &answer.backend {
+        Some(stop) => writeln!(out, "backend\t{} ({})", plain(&stop.name), stop.address)?,
+        None => writeln!(out, "backend\tnone: a new flow is refused")?,
+    }
+    writeln!(out, "flow\t{client} -> {}", answer.to)?;
+    writeln!(out, "hash\t{} of the {}", answer.hash, answer.hash_on)?;
+    if let Some(slot) = answer.slot {
+        writeln!(out, "slot\t{slot} of {}", answer.table_size)?;
+    }
+    for stop in &answer.passed_over {
+        writeln!(out, "passed over\t{}, which is {}", plain(&stop.name), stop.state)?;
+    }
+    if !answer.fallbacks.is_empty() {
+        let names: Vec<_> = answer.fallbacks.iter().map(|stop| plain(&stop.name)).collect();
+        writeln!(out, "next\t{}", names.join(", "))?;
+    }
+    answer.notes.iter().try_for_each(|note| writeln!(out, "note\t{note}"))?;
+    Ok(out.flush()?)
+}

@@ -1,0 +1,19 @@
+//! `maglev reload`
+
+use super::output::{self, count};
+use crate::admin::Client;
+use std::io::Write;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    balancer: Client,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let reloaded = args.balancer.reload()?;
+    let mut out = output::columns();
+    writeln!(out, "reloaded {}", count(reloaded.services, "service"))?;
+    output::overrides(&mut out, &reloaded.overrides)?;
+    Ok(out.flush()?)
+}

@@ -1,0 +1,101 @@
+//! `maglev run`
+
+use crate::{
+    config::{self, Keyword, Source},
+    daemon::Daemon,
+};
+use anyhow::anyhow;
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+};
+use toml::{Table, Value};
+use tracing_subscriber::EnvFilter;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true).args(["config", "listen"]))]
+pub struct Args {
+    /// The config file
+    #[arg(short, long, value_name = "FILE", conflicts_with = "Quick")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    quick: Quick,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "One service, without a file")]
+struct Quick {
+    /// The service's address
+    #[arg(long, value_name = "ADDR", requires = "backend")]
+    listen: Option<String>,
+    /// A backend's address or DNS name, with its port
+    #[arg(long, value_name = "ADDR", num_args = 1..)]
+    backend: Vec<String>,
+    /// tcp or udp [default: tcp]
+    #[arg(long)]
+    protocol: Option<String>,
+    /// proxy, nat, l2, ipip, gre or gue [default: proxy]
+    #[arg(long, value_name = "MODE")]
+    forward: Option<String>,
+    /// The read-only admin address [default: 127.0.0.1:9900]
+    #[arg(long, value_name = "ADDR")]
+    http: Option<String>,
+    /// The control socket
+    #[arg(long, value_name = "PATH")]
+    socket: Option<String>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let source = args.config.map_or_else(|| args.quick.source(), |path| Source::read(&path))?;
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_env("MAGLEV_LOG").unwrap_or("maglev=info".into()))
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    let daemon = Daemon::start(source)?;
+    announce(&daemon);
+    daemon.run();
+    Ok(())
+}
+
+fn announce(daemon: &Daemon) {
+    let handle = daemon.handle();
+    let config = &handle.view().snapshot.config;
+    if let [service] = &config.services[..] {
+        let (listen, forward) = (service.listen_text(), service.forward.word());
+        tracing::info!("service {:?} on {listen}, by {forward}", service.name);
+    } else {
+        tracing::info!("{} services", config.services.len());
+    }
+    tracing::info!("control socket {}", config.admin.socket.display());
+    if let Some(address) = handle.http {
+        tracing::info!("admin address http://{address}/");
+    }
+}
+
+impl Quick {
+    /// The file that these options stand for.
+    fn source(self) -> anyhow::Result<Source> {
+        let table = |keys: &[(&str, Option<String>)]| -> Table {
+            keys.iter().filter_map(|(key, v)| Some((key.to_string(), v.clone()?.into()))).collect()
+        };
+        let mut service = table(&[
+            ("name", Some("default".into())),
+            ("listen", self.listen),
+            ("protocol", self.protocol),
+            ("forward", self.forward),
+        ]);
+        service.insert("backends".into(), self.backend.into());
+        let admin = table(&[("http", self.http), ("socket", self.socket)]);
+        let file = [("admin", Value::from(admin)), ("service", vec![service].into())];
+        let file: Table = file.into_iter().map(|(key, value)| (key.into(), value)).collect();
+        let source = Source { path: None, text: file.to_string() };
+        // Its lines and columns would mean nothing to the user.
+        match source.check().map_err(anyhow::Error::downcast::<config::Error>) {
+            Err(Ok(error)) => Err(anyhow!(error.message)),
+            _ => Ok(source),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What other threads hold of a running daemon: its latest state, and a way to ask for changes.
+
+use super::{Event, planes::Planes};
+use crate::{
+    config::{Name, Source},
+    control::{Command, Control, Overrides, Plan, Roster},
+    dns,
+    plane::Traffic,
+    snapshot::Snapshot,
+};
+use anyhow::{Context, anyhow};
+use arc_swap::ArcSwap;
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::VecDeque,
+    net::SocketAddr,
+    path::PathBuf,
+    sync::{Arc, Mutex, mpsc::Sender},
+    time::{Instant, SystemTime},
+};
+use tokio::{
+    sync::oneshot,
+    task::{JoinSet, spawn_blocking},
+};
+
+/// The daemon's state at one moment. Reading it never waits for the control plane.
+#[derive(Clone, Default)]
+pub struct View {
+    /// What the data planes are serving.
+    pub snapshot: Arc<Snapshot>,
+    pub overrides: Arc<Overrides>,
+    /// In the snapshot's order.
+    pub rosters: Vec<Arc<Roster>>,
+    /// Every service has been bound or attached and checked once, and no shutdown has begun.
+    pub ready: bool,
+    pub stopping: bool,
+    /// Why the latest reload failed.
+    pub reload_error: Option<String>,
+    /// Oldest first.
+    pub history: VecDeque<Arc<Happening>>,
+}
+
+/// One line of the daemon's recent history.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Happening {
+    /// RFC 3339, in UTC.
+    pub time: String,
+    pub warning: bool,
+    pub text: String,
+}
+
+pub(super) type Reply<T> = oneshot::Sender<anyhow::Result<T>>;
+
+pub struct Handle {
+    pub file: Option<PathBuf>,
+    /// The read-only admin address, as bound.
+    pub http: Option<SocketAddr>,
+    pub started: SystemTime,
+    pub(super) events: Sender<Event>,
+    pub(super) view: ArcSwap<View>,
+    pub(super) planes: Planes,
+    /// Held from reading the file to queueing it, so that an older reading never lands last.
+    pub(super) reading: Mutex<()>,
+}
+
+impl Handle {
+    pub fn view(&self) -> Arc<View> {
+        self.view.load_full()
+    }
+
+    /// Reads the data planes' counters, which may block briefly.
+    pub fn traffic(&self) -> Traffic {
+        self.planes.traffic()
+    }
+
+    /// Begins a shutdown, or cuts one short.
+    pub fn stop(&self) {
+        drop(self.events.send(Event::Stop));
+    }
+
+    /// Reads the file again, and returns once it is live and its new backends are checked.
+    pub async fn reload(self: &Arc<Self>) -> anyhow::Result<()> {
+        answer(self.begin_reload().await?).await
+    }
+
+    /// Reads the file again and queues it.
+    pub(super) async fn begin_reload(
+        self: &Arc<Self>,
+    ) -> anyhow::Result<oneshot::Receiver<anyhow::Result<()>>> {
+        let this = self.clone();
+        Ok(spawn_blocking(move || {
+            let _in_order = this.reading.lock();
+            let path = this.file.as_ref().context("this balancer was started without a file");
+            let loaded = path
+                .and_then(|path| Source::read(path))
+                .and_then(|source| source.check().map(|config| Box::new((source, config))));
+            this.send(|reply| Event::Reload(loaded, reply))
+        })
+        .await?)
+    }
+
+    /// Returns the backend's name, once the command is saved and live.
+    pub async fn command(&self, command: Command) -> anyhow::Result<Name> {
+        answer(self.send(|reply| Event::Command(command, reply))).await
+    }
+
+    /// Works on a copy of the control plane, which carries on meanwhile.
+    pub async fn plan(&self, source: Source) -> anyhow::Result<Plan> {
+        let current: Box<Control> = answer(self.send(Event::Inspect)).await?;
+        let (current, mut next, servers) = spawn_blocking(move || {
+            let config = source.check()?;
+            super::check_reloadable(&current.snapshot().config, &config)?;
+            let servers = config.name_servers.clone();
+            let next = current.reloaded(config, Instant::now()).map_err(|why| anyhow!(why))?;
+            anyhow::Ok((current, next, servers))
+        })
+        .await??;
+
+        let new_hosts = next.hosts().filter(|host| !current.knows_host(host)).cloned();
+        let lookups = new_hosts.map(|host| {
+            let servers = servers.clone();
+            async move { (dns::resolve(&host, &servers).await.0, host) }
+        });
+        let answers = lookups.collect::<JoinSet<_>>().join_all().await;
+        Ok(spawn_blocking(move || {
+            let now = Instant::now();
+            answers.into_iter().for_each(|(answer, host)| next.resolved(&host, answer, now));
+            current.plan(next, now)
+        })
+        .await?)
+    }
+
+    fn send<T>(
+        &self,
+        event: impl FnOnce(Reply<T>) -> Event,
+    ) -> oneshot::Receiver<anyhow::Result<T>> {
+        let (reply, answer) = oneshot::channel();
+        // If the daemon is gone, the dropped reply says so.
+        drop(self.events.send(event(reply)));
+        answer
+    }
+}
+
+async fn answer<T>(answer: oneshot::Receiver<anyhow::Result<T>>) -> anyhow::Result<T> {
+    answer.await.unwrap_or_else(|_| Err(anyhow!("the balancer has stopped")))
+}

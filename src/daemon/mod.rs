@@ -1,0 +1,345 @@
+//! The running balancer: one thread that feeds events to the control plane, and its snapshots to
+//! the data planes.
+
+mod handle;
+mod planes;
+mod signals;
+pub mod state;
+mod work;
+
+pub use handle::{Handle, Happening, View};
+
+use crate::{
+    admin,
+    config::{Config, Name, Source},
+    control::{Answer, Command, Control, Notice, Outcome, ProbeId},
+    metrics,
+    plane::{Connect, Feedback},
+};
+use anyhow::{anyhow, bail, ensure};
+use handle::Reply;
+use planes::Planes;
+use sd_notify::NotifyState;
+use signals::Signals;
+use std::{
+    sync::{
+        Arc,
+        mpsc::{self, Receiver},
+    },
+    time::{Duration, Instant, SystemTime},
+};
+use tokio::runtime::Runtime;
+use work::Work;
+
+/// The longest that a reply waits for new backends' first lookups and checks.
+const SETTLE: Duration = Duration::from_secs(5);
+/// How soon a data plane that refused a snapshot is offered it again.
+const RETRY: Duration = Duration::from_secs(1);
+/// How often a shutdown looks whether the last flow has ended.
+const IDLE_POLL: Duration = Duration::from_millis(20);
+/// The most events between two publications, so that a flood cannot hold a change back.
+const BATCH: usize = 4096;
+const HISTORY: usize = 100;
+
+enum Event {
+    Probed(ProbeId, Outcome),
+    Resolved(Name, Answer),
+    Connected(Connect),
+    Reload(anyhow::Result<Box<(Source, Config)>>, Reply<()>),
+    Command(Command, Reply<Name>),
+    Inspect(Reply<Box<Control>>),
+    Stop,
+}
+
+pub struct Daemon {
+    control: Control,
+    /// The text of the config in force.
+    source: Source,
+    handle: Arc<Handle>,
+    inbox: Receiver<Event>,
+    work: Work,
+    /// The next view, and whether it differs from the last one shown.
+    view: View,
+    view_changed: bool,
+    /// Replies to changes that are live, and when each goes out at the latest.
+    settling: Vec<(Instant, Box<dyn FnOnce() + Send>)>,
+    retry_at: Option<Instant>,
+    stop_by: Option<Instant>,
+    _listeners: admin::Listeners,
+    runtime: Runtime,
+}
+
+impl Daemon {
+    /// Binds and attaches everything. Health counts from when [`run`](Self::run) is called.
+    pub fn start(source: Source) -> anyhow::Result<Self> {
+        let config = source.check()?;
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(2)
+            .thread_name("maglev-admin")
+            .enable_all()
+            .build()?;
+        let signals = runtime.block_on(async { Signals::catch() })?;
+        runtime.spawn(metrics::install());
+
+        let listeners = admin::Listeners::bind(&config.admin)?;
+        let overrides = state::load(&config.admin.state_dir)?;
+        let (events, inbox) = mpsc::channel();
+        let reporter = events.clone();
+        let feedback = Feedback::new(move |connect| drop(reporter.send(Event::Connected(connect))));
+        let handle = Arc::new(Handle {
+            file: source.path.clone(),
+            http: listeners.http_address(),
+            started: SystemTime::now(),
+            events: events.clone(),
+            view: Default::default(),
+            planes: Planes::start(&config, feedback)?,
+            reading: Default::default(),
+        });
+        let control =
+            Control::new(config, overrides, Instant::now()).map_err(|why| anyhow!(why))?;
+        listeners.serve(runtime.handle(), &handle)?;
+        runtime.spawn(signals.deliver(handle.clone()));
+        let mut daemon = Self {
+            control: Control::default(),
+            source,
+            handle,
+            inbox,
+            work: Work::new(runtime.handle().clone(), events),
+            view: View::default(),
+            view_changed: true,
+            settling: Vec::new(),
+            retry_at: None,
+            stop_by: None,
+            _listeners: listeners,
+            runtime,
+        };
+        daemon.adopt(control)?;
+        daemon.note_overrides();
+        daemon.show();
+        Ok(daemon)
+    }
+
+    pub fn handle(&self) -> Arc<Handle> {
+        self.handle.clone()
+    }
+
+    /// Serves until told to stop, and then until the flows have ended or their time is up.
+    pub fn run(mut self) {
+        while self.stop_by.is_none_or(|by| Instant::now() < by && !self.handle.planes.are_idle()) {
+            let mut next = self.inbox.recv_timeout(self.patience()).ok();
+            for taken in 1.. {
+                let Some(event) = next else { break };
+                self.take(event);
+                next = if taken < BATCH { self.inbox.try_recv().ok() } else { None };
+            }
+            self.publish();
+            self.show();
+            self.answer_settled();
+        }
+        // The runtime's tasks hold the handle, and the data planes end with its last holder.
+        self.runtime.shutdown_timeout(Duration::from_secs(1));
+        tracing::info!("stopped");
+    }
+
+    /// How long there is nothing to do unless an event comes.
+    fn patience(&self) -> Duration {
+        if self.stop_by.is_some() {
+            return IDLE_POLL;
+        }
+        let replies = self.settling.first().map(|(by, _)| *by);
+        let next =
+            [self.control.next_deadline(), self.retry_at, replies].into_iter().flatten().min();
+        next.map_or(Duration::MAX, |at| at - Instant::now())
+    }
+
+    fn take(&mut self, event: Event) {
+        let now = Instant::now();
+        match event {
+            Event::Probed(id, outcome) => self.control.probed(id, outcome, now),
+            Event::Resolved(host, answer) => self.control.resolved(&host, answer, now),
+            Event::Connected(connect) => self.control.connected(&connect, now),
+            Event::Reload(loaded, reply) => {
+                let result = loaded.and_then(|loaded| self.reload(loaded.0, loaded.1));
+                self.note_reload(&result);
+                self.answer(reply, result);
+            }
+            Event::Command(command, reply) => {
+                let result = self.command(&command);
+                self.answer(reply, result);
+            }
+            Event::Inspect(reply) => {
+                self.publish();
+                drop(reply.send(Ok(Box::new(self.control.clone()))));
+            }
+            Event::Stop => self.stop(now),
+        }
+    }
+
+    fn reload(&mut self, source: Source, config: Config) -> anyhow::Result<()> {
+        check_reloadable(&self.control.snapshot().config, &config)?;
+        self.adopt(self.control.reloaded(config, Instant::now()).map_err(|why| anyhow!(why))?)?;
+        self.source = source;
+        Ok(())
+    }
+
+    /// Saved before it is live, so that a crash cannot undo what traffic has already seen.
+    fn command(&mut self, command: &Command) -> anyhow::Result<Name> {
+        let (next, name) =
+            self.control.commanded(command, Instant::now()).map_err(|why| anyhow!(why))?;
+        let folder = self.control.snapshot().config.admin.state_dir.clone();
+        state::save(&folder, next.overrides())?;
+        if let Err(error) = self.adopt(next) {
+            state::save(&folder, self.control.overrides())?;
+            return Err(error);
+        }
+        let Command { service, .. } = command;
+        let change = self.control.overrides().of(service).get(&name);
+        let change = change.map_or("no override".into(), ToString::to_string);
+        self.note(false, format!("service {service:?}: backend {name:?}: {change}"));
+        Ok(name)
+    }
+
+    /// Replaces the control plane with `next`, if every data plane accepts it.
+    fn adopt(&mut self, mut next: Control) -> anyhow::Result<()> {
+        ensure!(self.stop_by.is_none(), "the balancer is shutting down");
+        if let Some(snapshot) = next.publish(Instant::now()) {
+            self.handle.planes.switch(self.control.snapshot(), &snapshot)?;
+        }
+        self.control = next;
+        self.view_changed = true;
+        self.follow_control();
+        Ok(())
+    }
+
+    /// Passes on what probes, lookups and the clock have changed.
+    fn publish(&mut self) {
+        if self.stop_by.is_some() {
+            return;
+        }
+        let now = Instant::now();
+        let retry = self.retry_at.is_some_and(|at| at <= now);
+        if self.control.publish(now).is_some() || retry {
+            let result = self.handle.planes.update(self.control.snapshot());
+            if let (Err(error), None) = (&result, self.retry_at) {
+                self.note(true, format!("cannot apply a change, and will keep trying: {error:#}"));
+            }
+            self.retry_at = result.err().map(|_| now + RETRY);
+            self.view_changed = true;
+        }
+        self.follow_control();
+    }
+
+    fn follow_control(&mut self) {
+        for Notice { warning, text } in self.control.take_notices() {
+            self.note(warning, text);
+        }
+        self.view_changed |= self.work.follow(&self.control);
+        if !self.view_changed {
+            return;
+        }
+        self.view.snapshot = self.control.snapshot().clone();
+        self.view.overrides = self.control.overrides().clone();
+        self.view.rosters = self.control.rosters();
+        let services = &self.view.snapshot.services;
+        // Once ready, always ready: a service added later must not take the host out of rotation.
+        if !self.view.ready && self.retry_at.is_none() && services.iter().all(|s| !s.starting) {
+            self.view.ready = true;
+            self.note(false, "ready".into());
+            notify(NotifyState::Ready);
+        }
+    }
+
+    fn show(&mut self) {
+        if std::mem::take(&mut self.view_changed) {
+            self.handle.view.store(Arc::new(self.view.clone()));
+        }
+    }
+
+    /// A refusal goes out at once. Success waits until new backends have their verdicts.
+    fn answer<T: Send + 'static>(&mut self, reply: Reply<T>, result: anyhow::Result<T>) {
+        if result.is_err() {
+            self.show();
+            drop(reply.send(result));
+        } else {
+            self.settling.push((Instant::now() + SETTLE, Box::new(|| drop(reply.send(result)))));
+        }
+    }
+
+    fn answer_settled(&mut self) {
+        if self.settling.is_empty() {
+            return;
+        }
+        let (settled, now) = (self.control.is_settled(), Instant::now());
+        let due = self.settling.extract_if(.., |(by, _)| settled || *by <= now);
+        due.for_each(|(_, reply)| reply());
+    }
+
+    fn stop(&mut self, now: Instant) {
+        if self.stop_by.is_some() {
+            self.stop_by = Some(now);
+            return;
+        }
+        let grace = self.control.snapshot().config.proxy.shutdown_timeout;
+        self.stop_by = Some(now + grace);
+        (self.view.ready, self.view.stopping) = (false, true);
+        let grace = humantime::format_duration(grace);
+        self.note(false, format!("stopping: open connections have {grace} to end"));
+        self.show();
+        notify(NotifyState::Stopping);
+        self.handle.planes.stop();
+    }
+
+    fn note_reload(&mut self, result: &anyhow::Result<()>) {
+        metrics::reloaded(result.is_ok());
+        self.view.reload_error = result.as_ref().err().map(|error| format!("{error:#}"));
+        match &self.view.reload_error {
+            Some(error) => self.note(true, format!("reload refused, nothing changed: {error}")),
+            None => {
+                self.note(false, "reloaded".into());
+                self.note_overrides();
+            }
+        }
+    }
+
+    fn note_overrides(&self) {
+        for (service, backend, change) in self.control.overrides().iter() {
+            tracing::info!("service {service:?}: backend {backend:?} is overridden: {change}");
+        }
+    }
+
+    /// Logs a line, and keeps it for `status`.
+    fn note(&mut self, warning: bool, text: String) {
+        if warning {
+            tracing::warn!("{text}");
+        } else {
+            tracing::info!("{text}");
+        }
+        if self.view.history.len() == HISTORY {
+            self.view.history.pop_front();
+        }
+        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        self.view.history.push_back(Arc::new(Happening { time, warning, text }));
+        self.view_changed = true;
+    }
+}
+
+/// Refuses a config that differs in what only a new process can change.
+fn check_reloadable(old: &Config, new: &Config) -> anyhow::Result<()> {
+    let in_kernel = |config: &Config| config.services.iter().any(|s| s.forward.is_packet());
+    let fixed = [
+        ("[admin]", old.admin != new.admin),
+        ("`threads`", old.proxy.threads != new.proxy.threads),
+        ("`access_log`", old.proxy.access_log != new.proxy.access_log),
+        ("[packet]", old.packet != new.packet && in_kernel(old) && in_kernel(new)),
+    ];
+    match fixed.into_iter().find(|&(_, changed)| changed) {
+        Some((what, _)) => bail!("a reload cannot change {what}: restart, or use `maglev upgrade`"),
+        None => Ok(()),
+    }
+}
+
+fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot notify the service manager: {error}");
+    }
+}

@@ -1,0 +1,60 @@
+//! The data planes, changed together.
+
+use crate::{
+    config::{Config, Keyword},
+    plane::{DataPlane, Feedback, Traffic, add_drops},
+    proxy::Proxy,
+    snapshot::Snapshot,
+};
+use anyhow::bail;
+use std::sync::Arc;
+
+/// In the order in which they commit: the one whose commit can fail comes first.
+pub struct Planes(Vec<Arc<dyn DataPlane>>);
+
+impl Planes {
+    pub fn start(config: &Config, feedback: Feedback) -> anyhow::Result<Self> {
+        Ok(Self(vec![Arc::new(Proxy::start(&config.proxy, feedback)?)]))
+    }
+
+    /// Makes `next` live in every plane, or leaves them all serving `current`.
+    pub fn switch(&self, current: &Arc<Snapshot>, next: &Arc<Snapshot>) -> anyhow::Result<()> {
+        if let Some(service) = next.config.services.iter().find(|s| s.forward.is_packet()) {
+            let (name, forward) = (&service.name, service.forward.word());
+            bail!("service {name:?}: this build has no packet path for forward = {forward:?}");
+        }
+        let commits: Vec<_> = self.0.iter().map(|p| p.prepare(next)).collect::<Result<_, _>>()?;
+        let result = commits.into_iter().try_for_each(|commit| commit());
+        if result.is_err()
+            && let Err(error) = self.update(current)
+        {
+            tracing::error!("cannot restore the previous state: {error:#}");
+        }
+        result
+    }
+
+    /// Gives `next` to every plane that will take it: one's trouble must not keep a dead backend
+    /// in the other.
+    pub fn update(&self, next: &Arc<Snapshot>) -> anyhow::Result<()> {
+        let results: Vec<_> = self.0.iter().map(|plane| plane.prepare(next)?()).collect();
+        results.into_iter().collect()
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        let mut all = Traffic::default();
+        for traffic in self.0.iter().map(|plane| plane.traffic()) {
+            all.services.extend(traffic.services);
+            add_drops(&mut all.drops, &traffic.drops);
+            all.flow_table = all.flow_table.or(traffic.flow_table);
+        }
+        all
+    }
+
+    pub fn stop(&self) {
+        self.0.iter().for_each(|plane| plane.stop());
+    }
+
+    pub fn are_idle(&self) -> bool {
+        self.0.iter().all(|plane| plane.is_idle())
+    }
+}

@@ -1,0 +1,77 @@
+//! Keeps one task running for each probe and each DNS name that the control plane wants.
+
+use super::Event;
+use crate::{
+    config::Name,
+    control::{Control, ProbeId},
+    dns,
+    health::Prober,
+};
+use std::{
+    collections::HashMap,
+    hash::Hash,
+    net::SocketAddr,
+    sync::{Arc, mpsc::Sender},
+};
+use tokio::{runtime, task::JoinHandle};
+
+pub struct Work {
+    runtime: runtime::Handle,
+    events: Sender<Event>,
+    prober: Arc<Prober>,
+    probes: Tasks<ProbeId>,
+    lookups: Tasks<(Name, Vec<SocketAddr>)>,
+    version: u64,
+}
+
+impl Work {
+    pub fn new(runtime: runtime::Handle, events: Sender<Event>) -> Self {
+        let (probes, lookups) = (Tasks(HashMap::new()), Tasks(HashMap::new()));
+        Self { runtime, events, prober: Arc::default(), probes, lookups, version: 0 }
+    }
+
+    /// Returns whether there was anything to catch up with.
+    pub fn follow(&mut self, control: &Control) -> bool {
+        if std::mem::replace(&mut self.version, control.work_version()) == self.version {
+            return false;
+        }
+        // A send fails only once the daemon is gone, and its tasks with it.
+        self.probes.keep(control.probes(), |&id, probe| {
+            let (prober, probe, events) = (self.prober.clone(), probe.clone(), self.events.clone());
+            let report = move |outcome| drop(events.send(Event::Probed(id, outcome)));
+            self.runtime.spawn(async move { prober.watch(&probe, report).await })
+        });
+        let servers = &control.snapshot().config.name_servers;
+        let hosts = control.hosts().map(|host| ((host.clone(), servers.clone()), ()));
+        self.lookups.keep(hosts, |key, ()| {
+            let ((host, servers), events) = (key.clone(), self.events.clone());
+            self.runtime.spawn(async move {
+                loop {
+                    let (answer, ttl) = dns::resolve(&host, &servers).await;
+                    drop(events.send(Event::Resolved(host.clone(), answer)));
+                    tokio::time::sleep(ttl).await;
+                }
+            })
+        });
+        true
+    }
+}
+
+struct Tasks<K>(HashMap<K, JoinHandle<()>>);
+
+impl<K: Eq + Hash> Tasks<K> {
+    /// Starts the wanted tasks that are not running, in order, and ends the rest.
+    fn keep<V>(
+        &mut self,
+        wanted: impl Iterator<Item = (K, V)>,
+        start: impl Fn(&K, V) -> JoinHandle<()>,
+    ) {
+        let mut old = std::mem::take(&mut self.0);
+        for (key, value) in wanted {
+            self.0
+                .entry(key)
+                .or_insert_with_key(|k| old.remove(k).unwrap_or_else(|| start(k, value)));
+        }
+        old.values().for_each(JoinHandle::abort);
+    }
+}

@@ -1,0 +1,133 @@
+//! Runs probes on their schedules. What their results mean is for the control plane to say.
+
+mod http;
+mod socket;
+mod tls;
+
+pub use socket::source_towards;
+
+use crate::{
+    config::{Check, limits::CHECK_BYTES},
+    control::{Outcome, Probe},
+};
+use anyhow::{Context, bail, ensure};
+use rustix::{
+    io::Errno,
+    process::{Resource, getrlimit},
+};
+use std::{io, time::Duration};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    sync::Semaphore,
+    time::{Instant, sleep_until, timeout},
+};
+
+pub struct Prober {
+    /// Keeps probes from taking the descriptors that flows need.
+    in_flight: Semaphore,
+    tls: tls::Clients,
+}
+
+impl Default for Prober {
+    fn default() -> Self {
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let in_flight = Semaphore::new((descriptors / 4).clamp(1, 4096) as usize);
+        Self { in_flight, tls: tls::Clients::default() }
+    }
+}
+
+impl Prober {
+    /// Probes at once, and then at every interval, for ever.
+    pub async fn watch(&self, probe: &Probe, report: impl Fn(Outcome)) {
+        let health = &probe.health;
+        let tls = self.tls.connector(&health.check);
+        // Probes that start together spread out over their first interval.
+        let mut wait = health.interval.mul_f64(0.5 + fastrand::f64());
+        loop {
+            let permit = self.in_flight.acquire().await;
+            let start = Instant::now();
+            // Boxed, so that the thousands of probes that are waiting stay small.
+            let result = timeout(health.timeout, Box::pin(run(probe, tls.as_ref()))).await;
+            drop(permit);
+            report(result.map_or_else(|_| timed_out(health.timeout), judge));
+            sleep_until(start + wait).await;
+            wait = health.interval - health.jitter + health.jitter.mul_f64(2.0 * fastrand::f64());
+        }
+    }
+}
+
+fn timed_out(limit: Duration) -> Outcome {
+    Outcome::Failed(format!("no answer within {}", humantime::format_duration(limit)))
+}
+
+fn judge(result: anyhow::Result<()>) -> Outcome {
+    const SHORTAGES: [Errno; 6] = [
+        Errno::MFILE,
+        Errno::NFILE,
+        Errno::NOBUFS,
+        Errno::NOMEM,
+        Errno::ADDRNOTAVAIL,
+        Errno::ADDRINUSE,
+    ];
+    let Err(error) = result else { return Outcome::Passed };
+    match error.downcast_ref::<io::Error>().and_then(Errno::from_io_error) {
+        Some(errno) if SHORTAGES.contains(&errno) => Outcome::NotRun(format!("{error:#}")),
+        _ => Outcome::Failed(format!("{error:#}")),
+    }
+}
+
+async fn run(probe: &Probe, tls: Option<&tls::Connector>) -> anyhow::Result<()> {
+    match &probe.health.check {
+        Check::Tcp { send, expect } => tcp(probe, send, expect).await,
+        Check::Udp { send, expect } => udp(probe, send, expect).await,
+        Check::Http(check) => Box::pin(http::check(probe, check, tls)).await,
+    }
+}
+
+async fn tcp(probe: &Probe, send: &[u8], expect: &[u8]) -> anyhow::Result<()> {
+    let mut stream = socket::tcp(probe).await?;
+    stream.write_all(send).await?;
+    let mut reply = Reply::new(expect);
+    let mut stream = stream.take(CHECK_BYTES as u64);
+    while !reply.is_satisfied()? {
+        ensure!(stream.read_buf(&mut reply.bytes).await? > 0, reply.mismatch());
+    }
+    Ok(())
+}
+
+/// Silence is failure: without a reply, a dead host looks like a live one.
+async fn udp(probe: &Probe, send: &[u8], expect: &[u8]) -> anyhow::Result<()> {
+    let socket = socket::udp(probe).await?;
+    socket.send(send).await.context("cannot send")?;
+    let mut reply = Reply::new(expect);
+    reply.bytes.reserve(CHECK_BYTES);
+    socket.recv_buf(&mut reply.bytes).await?;
+    ensure!(reply.is_satisfied()?, reply.mismatch());
+    Ok(())
+}
+
+/// A reply so far, and what it must contain within its first [`CHECK_BYTES`].
+struct Reply<'a> {
+    expect: &'a [u8],
+    bytes: Vec<u8>,
+}
+
+impl<'a> Reply<'a> {
+    fn new(expect: &'a [u8]) -> Self {
+        Self { expect, bytes: Vec::new() }
+    }
+
+    /// Fails once no more bytes could help.
+    fn is_satisfied(&self) -> anyhow::Result<bool> {
+        let searched = &self.bytes[..self.bytes.len().min(CHECK_BYTES)];
+        match memchr::memmem::find(searched, self.expect) {
+            None if searched.len() == CHECK_BYTES => bail!(self.mismatch()),
+            found => Ok(found.is_some()),
+        }
+    }
+
+    fn mismatch(&self) -> String {
+        let start = |bytes: &[u8]| bytes[..bytes.len().min(48)].escape_ascii().to_string();
+        format!("expected \"{}\", got \"{}\"", start(self.expect), start(&self.bytes))
+    }
+}

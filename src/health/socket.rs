@@ -1,0 +1,52 @@
+//! Opens probes' sockets.
+
+use crate::{config::ProxyProtocol, control::Probe};
+use socket2::{Domain, Socket, Type};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+};
+use tokio::{
+    io::AsyncWriteExt,
+    net::{TcpSocket, TcpStream, UdpSocket},
+};
+
+/// Every probe's socket, and the address to connect it to.
+fn open(probe: &Probe, kind: Type) -> io::Result<(Socket, SocketAddr)> {
+    let socket = Socket::new(Domain::for_address(probe.address), kind.nonblocking(), None)?;
+    Ok((socket, probe.address))
+}
+
+pub async fn tcp(probe: &Probe) -> io::Result<TcpStream> {
+    let (socket, address) = open(probe, Type::STREAM)?;
+    let mut stream = TcpSocket::from_std_stream(socket.into()).connect(address).await?;
+    // A port in the ephemeral range with no listener can be given its own address as the source.
+    if stream.local_addr()? == address {
+        stream.set_zero_linger()?;
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    stream.set_nodelay(true)?;
+    stream.write_all(probe.send_proxy.map_or(&[], own_connection_header)).await?;
+    Ok(stream)
+}
+
+pub async fn udp(probe: &Probe) -> io::Result<UdpSocket> {
+    let (socket, address) = open(probe, Type::DGRAM)?;
+    socket.connect(&address.into())?;
+    UdpSocket::from_std(socket.into())
+}
+
+/// The address that this host's routes give its packets to `peer`. Nothing is sent.
+pub fn source_towards(peer: SocketAddr) -> io::Result<IpAddr> {
+    let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None)?;
+    socket.connect(&peer.into())?;
+    Ok(std::net::UdpSocket::from(socket).local_addr()?.ip())
+}
+
+/// The PROXY header that says a connection is the balancer's own, and has no client.
+fn own_connection_header(version: ProxyProtocol) -> &'static [u8] {
+    match version {
+        ProxyProtocol::V1 => b"PROXY UNKNOWN\r\n",
+        ProxyProtocol::V2 => b"\r\n\r\n\0\r\nQUIT\n\x20\0\0\0",
+    }
+}
