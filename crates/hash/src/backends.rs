@@ -12,11 +12,13 @@ pub struct Backend {
 
 impl Backend {
     /// The backend's identity: the text that is hashed to place it.
+    #[inline]
     pub fn name(&self) -> &str {
         &self.name
     }
 
     /// Its share of the keys, relative to the others'. At least 1.
+    #[inline]
     pub fn weight(&self) -> u32 {
         self.weight
     }
@@ -85,6 +87,7 @@ impl Backends {
     }
 
     /// The backends' indices in the order in which they were given.
+    #[inline]
     pub fn listed(&self) -> &[u16] {
         &self.listed
     }

@@ -1,6 +1,6 @@
 //! Why a set of backends or a placement could not be built.
 
-use crate::{Backends, Ring, TableSize};
+use crate::{Backends, Ring, Slots, TableSize};
 
 /// A refused input. Each message says what to change.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,8 +26,19 @@ pub enum Error {
     #[error("a ring needs at least 1 point for each unit of weight")]
     NoPoints,
     #[error(
-        "the ring would have {0} points, above the limit of {max}: lower the weights or the points",
-        max = Ring::MAX_POINTS
+        "the ring would have {points} points, above the limit of {limit}: lower the weights or the points"
     )]
-    TooManyPoints(u128),
+    TooManyPoints { points: u128, limit: u32 },
+    #[error("tokens can be allocated for 1 to {max} replicas, not {0}", max = Ring::MAX_REPLICAS)]
+    Replicas(usize),
+    #[error(
+        "jump hash has no weights: give every backend the same one, or choose another algorithm"
+    )]
+    JumpWithWeights,
+    #[error("{slots} slots cannot serve {backends} backends: use from {backends} to {max}", max = Slots::MAX)]
+    SlotCount { slots: usize, backends: usize },
+    #[error("slot {slot} goes to {name:?}, which is not one of the backends")]
+    UnknownOwner { slot: usize, name: String },
+    #[error("the load factor must be a number no less than 1")]
+    LoadFactor,
 }

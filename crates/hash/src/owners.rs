@@ -1,6 +1,6 @@
 //! Who owns each slot: what a data plane reads, and what operators compare.
 
-use crate::{Backends, size::Modulus};
+use crate::{Backend, Backends, size::Modulus};
 use xxhash_rust::xxh64::{Xxh64, xxh64};
 
 /// One backend for each slot. A hash's slot is `hash % slots`.
@@ -27,6 +27,11 @@ impl Owners {
     #[inline]
     pub fn slots(&self) -> &[u16] {
         &self.slots
+    }
+
+    /// Each slot's backend.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Backend> {
+        self.slots.iter().map(|&owner| &self.backends[usize::from(owner)])
     }
 
     /// The slot of this hash.
@@ -72,4 +77,9 @@ pub(crate) fn counts(owners: &[u16], backends: usize) -> Vec<u32> {
     let mut counts = vec![0; backends];
     owners.iter().for_each(|&owner| counts[usize::from(owner)] += 1);
     counts
+}
+
+/// How many different backends appear among these owners.
+pub(crate) fn count_owning(owners: &[u16], backends: usize) -> usize {
+    counts(owners, backends).into_iter().filter(|&count| count > 0).count()
 }

@@ -2,7 +2,7 @@
 
 use crate::{Backend, Backends};
 use std::iter::FusedIterator;
-use xxhash_rust::xxh64::xxh64;
+use xxhash_rust::xxh3::xxh3_64;
 
 /// Maps keys to backends.
 ///
@@ -12,10 +12,10 @@ pub trait Placement {
     /// The backends that indices refer to.
     fn backends(&self) -> &Backends;
 
-    /// The algorithm's hash of a key: XXH64 with seed 0, unless it imitates another program.
+    /// The algorithm's hash of a key: 64-bit XXH3, unless it imitates another program.
     #[inline]
     fn hash(&self, key: &[u8]) -> u64 {
-        xxh64(key, 0)
+        xxh3_64(key)
     }
 
     /// The first stop of this hash's walk.

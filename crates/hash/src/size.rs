@@ -95,17 +95,30 @@ impl Modulus {
         self.reduce(u64::from(a) * u64::from(b)) as u32
     }
 
-    /// What `value` must be multiplied by to give 1, for a prime divisor (Fermat's little theorem).
-    pub fn inverse(self, value: u32) -> u32 {
-        let (mut result, mut power, mut exponent) = (1, value, self.divisor - 2);
+    /// What each value must be multiplied by to give 1, for a prime divisor and values below it.
+    /// One inversion of their product serves them all (Montgomery's trick).
+    pub fn inverses(self, values: &[u32]) -> Vec<u32> {
+        let mut product = 1;
+        let running = |&value: &u32| {
+            let next = self.multiply(product, value);
+            std::mem::replace(&mut product, next)
+        };
+        let mut inverses: Vec<u32> = values.iter().map(running).collect();
+
+        // Fermat: the inverse is the power `divisor − 2`.
+        let (mut inverse, mut exponent) = (1, self.divisor - 2);
         while exponent != 0 {
             if exponent & 1 == 1 {
-                result = self.multiply(result, power);
+                inverse = self.multiply(inverse, product);
             }
-            power = self.multiply(power, power);
+            product = self.multiply(product, product);
             exponent >>= 1;
         }
-        result
+        for (before, &value) in inverses.iter_mut().zip(values).rev() {
+            *before = self.multiply(*before, inverse);
+            inverse = self.multiply(inverse, value);
+        }
+        inverses
     }
 }
 

@@ -135,8 +135,8 @@ impl Table {
         let mut resolved = vec![0; open.len()];
         let mut row = vec![0u64; open.len().div_ceil(64)];
         let mut after = vec![0; row.len()];
-        for (slots, &step) in classes.iter().zip(&*self.steps) {
-            let inverse = modulus.inverse(step);
+        let steps = self.steps.iter().zip(modulus.inverses(&*self.steps));
+        for (slots, (&step, inverse)) in classes.iter().zip(steps) {
             let mut next = u32::MAX;
             row.fill(0);
             for &target in &targets {
@@ -201,7 +201,7 @@ fn feed(mut slots: Vec<u16>, backends: &Backends, size: TableSize) -> Vec<u16> {
     let mut counts = counts(&slots, backends.len());
     for (index, backend) in backends.iter().enumerate() {
         if counts[index] == 0 {
-            let Preference { mut next, skip } = Preference::of(backend.name(), size);
+            let Preference { offset: mut next, skip } = Preference::of(backend.name(), size);
             while counts[usize::from(slots[next as usize])] == 1 {
                 next = wrap(next + skip, size.get());
             }
