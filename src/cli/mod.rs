@@ -2,12 +2,14 @@
 
 mod backend;
 mod check;
+mod demo;
 mod explain;
 mod output;
 mod plan;
 mod reload;
 mod run;
 mod status;
+mod test_backend;
 
 use clap::{Parser, Subcommand};
 use std::{io, process::ExitCode};
@@ -22,6 +24,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Watch a balancer at work on loopback, with no root and no file
+    Demo(demo::Args),
     /// Run the balancer
     Run(run::Args),
     /// Check a config file, and then whether this host can run it
@@ -36,10 +40,13 @@ enum Command {
     Backend(backend::Args),
     /// Show where a client's flow goes, and why
     Explain(explain::Args),
+    /// Run a backend to try things on, which says who it is
+    TestBackend(test_backend::Args),
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Demo(args) => demo::run(args),
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
         Command::Status(args) => status::run(args),
@@ -47,6 +54,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Plan(args) => plan::run(args),
         Command::Backend(args) => backend::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::TestBackend(args) => test_backend::run(args),
     }
 }
 

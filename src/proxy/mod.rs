@@ -170,21 +170,21 @@ impl Proxy {
         (route, old.is_none_or(|old| !Arc::ptr_eq(&old.config, &snapshot.config)))
     }
 
-    fn carry_out(&self, orders: Orders) -> io::Result<()> {
-        if orders.close.is_empty() && orders.open.is_empty() && !orders.evict {
+    fn carry_out(&self, Orders { close, open, evict }: Orders) -> io::Result<()> {
+        // A job of its own, since a socket must be let go before it can be served for another.
+        if !close.is_empty() {
+            self.workers.each(move |worker| close.iter().for_each(|&at| worker.stop_listening(at)));
+        }
+        if evict {
+            self.workers.each(|worker| worker.end_where(End::Evicted, Flow::is_evicted));
+        }
+        if open.is_empty() {
             return Ok(());
         }
-        let outcomes = self.workers.each(move |worker| {
-            orders.close.iter().for_each(|&endpoint| worker.stop_listening(endpoint));
-            if orders.evict {
-                worker.end_where(End::Evicted, Flow::is_evicted);
-            }
-            let mut open = orders.open.iter();
-            open.try_for_each(|(endpoint, sockets, service)| {
-                worker.listen(*endpoint, sockets, service)
-            })
+        let opened = self.workers.each(move |worker| {
+            open.iter().try_for_each(|(at, sockets, service)| worker.listen(*at, sockets, service))
         });
-        outcomes.into_iter().collect()
+        opened.into_iter().collect()
     }
 
     fn services(&self) -> Vec<Arc<Service>> {

@@ -7,6 +7,10 @@ use crate::{
 use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader};
 use std::net::{IpAddr, SocketAddr};
 
+/// Version 2's signature, and its command for a connection that the sender made for itself.
+const V2_LOCAL: &[u8] = b"\r\n\r\n\0\r\nQUIT\n\x20";
+const V1_LONGEST: usize = 107;
+
 /// A connection's client, and the address that the client used.
 pub type Ends = (SocketAddr, SocketAddr);
 
@@ -18,8 +22,16 @@ pub struct Header {
 
 /// The header, of either version, with which `bytes` begin. `None` if more must come first.
 pub fn parse(bytes: &[u8]) -> Result<Option<Header>, Refusal> {
+    // The specification has LOCAL's family ignored, where the library would ask for its addresses.
+    if let Some(&[_family, high, low, ..]) = bytes.strip_prefix(V2_LOCAL) {
+        let len = V2_LOCAL.len() + 3 + usize::from(u16::from_be_bytes([high, low]));
+        return Ok((bytes.len() >= len).then_some(Header { ends: None, len }));
+    }
     let config = ParseConfig { include_tlvs: false, ..ParseConfig::default() };
     match ProxyHeader::parse(bytes, config) {
+        Ok((_, len)) if bytes[0] == b'P' && (len > V1_LONGEST || !bytes.starts_with(b"PROXY ")) => {
+            Err(Refusal::BadProxyHeader)
+        }
         Ok((header, len)) => {
             let ends = header.proxied_address().map(|a| [a.source, a.destination].map(canonical));
             Ok(Some(Header { ends: ends.map(Ends::from), len }))

@@ -1,0 +1,11 @@
+//! The proxy, `maglev upgrade` and the demo, seen from outside.
+
+mod behaviour;
+mod choice;
+mod demo;
+mod limits;
+mod logging;
+mod proxy_protocol;
+mod site;
+mod tcp;
+mod udp;
