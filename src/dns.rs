@@ -1,6 +1,6 @@
 //! Looks up backends' DNS names, and says when to ask again.
 
-use crate::control::Answer;
+use crate::{config::Name, control::Answer};
 use hickory_resolver::{
     Resolver, TokioResolver,
     config::{NameServerConfig, ResolverConfig},
@@ -9,17 +9,23 @@ use hickory_resolver::{
     proto::rr::RecordType,
 };
 use std::{
+    collections::BTreeSet,
     net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
+use tokio::{sync::Semaphore, task::JoinSet};
 
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
 const LONGEST_TTL: Duration = Duration::from_mins(5);
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Keeps a config with thousands of names from flooding the name servers.
+static IN_FLIGHT: Semaphore = Semaphore::const_new(128);
+
 /// Asks `servers`, or else the host's own, for both families. Returns how long the answer holds.
 pub async fn resolve(host: &str, servers: &[SocketAddr]) -> (Answer, Duration) {
+    let _permit = IN_FLIGHT.acquire().await;
     let results = match resolver(servers) {
         Ok(resolver) => query(&resolver, host).await,
         Err(error) => [Err(error.clone()), Err(error)],
@@ -28,6 +34,19 @@ pub async fn resolve(host: &str, servers: &[SocketAddr]) -> (Answer, Duration) {
     let ttl = expiry.map_or(AFTER_FAILURE, |expiry| expiry - Instant::now());
     let [v4, v6] = results.map(addresses);
     (Answer { v4, v6 }, ttl.clamp(SHORTEST_TTL, LONGEST_TTL))
+}
+
+/// Looks up each of `hosts` once, all at the same time.
+pub async fn resolve_all(hosts: BTreeSet<&Name>, servers: &[SocketAddr]) -> Vec<(Name, Answer)> {
+    let lookups = hosts.into_iter().map(|host| {
+        let (host, servers) = (host.clone(), servers.to_vec());
+        async move {
+            let (answer, _) = resolve(&host, &servers).await;
+            (host, answer)
+        }
+    });
+    let lookups: JoinSet<_> = lookups.collect();
+    lookups.join_all().await
 }
 
 /// Made anew for each lookup, which follows edits to /etc/resolv.conf and /etc/hosts.

@@ -132,7 +132,10 @@ impl OverrideStatus {
             services.zip(&view.rosters).filter(|(s, _)| !view.overrides.of(s).is_empty());
         let present: HashSet<_> = overridden
             .flat_map(|(service, roster)| {
-                roster.entries.iter().map(move |e| (service, &e.backend.name))
+                roster
+                    .entries
+                    .iter()
+                    .filter_map(move |e| Some((service, e.overridden_as.as_ref()?)))
             })
             .collect();
         let status = |(service, backend, change): (&Name, &Name, &Override)| Self {

@@ -16,7 +16,6 @@ use std::{
     path::PathBuf,
     time::Instant,
 };
-use tokio::task::JoinSet;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,24 +49,18 @@ fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
         let about = |problem| format!("service {:?}: {problem}", service.name);
         problems.extend(listener_problem(service).map(about));
     }
-    let targets = || config.services.iter().flat_map(|s| &s.backends).map(|b| &b.target);
-    let ips: BTreeSet<_> = targets().filter_map(Target::address).map(|a| a.ip()).collect();
+    let targets = config.services.iter().flat_map(|s| &s.backends).map(|b| &b.target);
+    let ips: BTreeSet<_> = targets.filter_map(Target::address).map(|a| a.ip()).collect();
     for ip in ips {
         if let Err(error) = health::source_towards(SocketAddr::new(ip, 9)) {
             problems.push(format!("backend {ip} cannot be reached: {error}: add a route to it"));
         }
     }
-    let hosts: BTreeSet<_> = targets().filter_map(Target::host).cloned().collect();
-    let lookups = hosts.into_iter().map(|host| {
-        let servers = config.name_servers.clone();
-        async move {
-            let (answer, _) = dns::resolve(&host, &servers).await;
-            Some(format!("cannot resolve {host}: {}: see the name, and [dns]", answer.failure()?))
-        }
-    });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let failures = runtime.block_on(async { lookups.collect::<JoinSet<_>>().join_all().await });
-    problems.extend(failures.into_iter().flatten());
+    for (host, answer) in runtime.block_on(dns::resolve_all(config.hosts(), &config.name_servers)) {
+        let problem = |why| format!("cannot resolve {host}: {why}: mend the name, or [dns]");
+        problems.extend(answer.failure().map(problem));
+    }
     match state::load(&config.admin.state_dir) {
         Ok(overrides) => {
             problems.extend(Control::new(config.clone(), overrides, Instant::now()).err())

@@ -22,7 +22,7 @@ use anyhow::{Context, ensure};
 use reader::{Fault, Section, Value};
 use serde::{Deserialize, Serialize};
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     fs::File,
     io::Read,
     net::{IpAddr, SocketAddr},
@@ -51,6 +51,11 @@ impl Config {
 
     pub fn load(path: &Path) -> anyhow::Result<Self> {
         Source::read(path)?.check()
+    }
+
+    /// The DNS names among the backends.
+    pub fn hosts(&self) -> BTreeSet<&Name> {
+        self.services.iter().flat_map(|s| &s.backends).filter_map(|b| b.target.host()).collect()
     }
 
     fn read(file: &mut Section) -> reader::Result<Self> {

@@ -59,24 +59,43 @@ pub struct Notice {
 
 impl Control {
     pub fn new(config: Config, overrides: Overrides, now: Instant) -> Result<Self, String> {
-        Self { overrides: Arc::new(overrides), ..Self::default() }.reloaded(config, now)
+        Self { overrides: Arc::new(overrides), ..Self::default() }.reloaded(config, Vec::new(), now)
     }
 
     /// This state under another config. Services are matched by name.
-    pub fn reloaded(&self, config: Config, now: Instant) -> Result<Self, String> {
+    ///
+    /// `answers` are for the DNS names that the config brings in, so that no service is left
+    /// without backends while they are looked up.
+    pub fn reloaded(
+        &self,
+        config: Config,
+        answers: Vec<(Name, Answer)>,
+        now: Instant,
+    ) -> Result<Self, String> {
         let mut next = self.clone();
+        for (host, answer) in answers {
+            next.lookups.entry(host).or_insert_with(|| Lookup::default().updated(answer));
+        }
         let mut before: HashMap<_, _> =
             next.services.drain(..).map(|service| (service.config.name.clone(), service)).collect();
+        for config in &config.services {
+            next.services
+                .push(before.remove(&config.name).unwrap_or_else(|| Service::new(config.clone())));
+        }
         next.by_name = config.services.iter().map(|s| s.name.clone()).zip(0..).collect();
         for (index, config) in config.services.iter().enumerate() {
-            match before.remove(&config.name) {
-                Some(same) if same.config == *config => next.services.push(same),
-                old => {
-                    let old = old.unwrap_or_else(|| Service::new(config.clone()));
-                    next.services.push(old);
-                    next.services[index].config = config.clone();
-                    next.enrol(index, now)?;
-                }
+            let service = &mut next.services[index];
+            if service.published.is_some() && service.config == *config {
+                continue;
+            }
+            let had_backends = !service.members.is_empty();
+            service.config = config.clone();
+            next.enrol(index, now)?;
+            let Service { members, roster, .. } = &next.services[index];
+            if let Some(why) =
+                roster.warnings.first().filter(|_| had_backends && members.is_empty())
+            {
+                return Err(format!("service {:?} would have no backends: {why}", config.name));
             }
         }
         next.config = Arc::new(config);
@@ -113,7 +132,7 @@ impl Control {
         let users = watch.users.clone();
         for &index in &users {
             match old {
-                Verdict::Unknown => self.services[index].first_result(&self.probes, now),
+                Verdict::Unknown => self.services[index].first_result(now),
                 _ => self.services[index].wake(now),
             }
         }
@@ -234,10 +253,6 @@ impl Control {
         self.lookups.keys()
     }
 
-    pub fn knows_host(&self, host: &Name) -> bool {
-        self.lookups.get(host).is_some_and(|lookup| !lookup.is_pending())
-    }
-
     /// Changes whenever the probes or the hosts may have.
     pub fn work_version(&self) -> u64 {
         self.work_version
@@ -257,6 +272,9 @@ impl Control {
         let new = roster.warnings.iter().filter(|text| !service.roster.warnings.contains(text));
         self.notices.extend(new.map(|text| Notice { warning: true, text: about(text) }));
         service.enrol(roster, &mut self.probes, now);
+        if mem::take(&mut self.probes.overtaken) {
+            self.services.iter_mut().for_each(|service| service.wake(now));
+        }
         self.reassign = true;
         Ok(())
     }

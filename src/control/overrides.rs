@@ -1,7 +1,7 @@
 //! What the operator has changed by command, over the top of the file.
 
 use super::roster::{Entry, Roster};
-use crate::config::{self, Backend, Name, Target, limits};
+use crate::config::{self, Backend, Name, limits};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fmt, ops::Not};
 
@@ -12,9 +12,11 @@ pub struct Overrides(BTreeMap<Name, BTreeMap<Name, Override>>);
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Override {
-    /// The address of a backend that the file does not list.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub added: Option<String>,
+    /// Where the backend was, so that a drain still finds a machine that the file renames.
+    pub address: Name,
+    /// The file does not list it.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub added: bool,
     #[serde(skip_serializing_if = "Not::not")]
     pub backup: bool,
     #[serde(skip_serializing_if = "Not::not")]
@@ -29,7 +31,7 @@ impl fmt::Display for Override {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let weight = self.weight.map(|weight| format!("weight {weight}"));
         let parts = [
-            self.added.is_some().then_some("added"),
+            self.added.then_some("added"),
             self.removed.then_some("removed"),
             self.drained.then_some("drained"),
             weight.as_deref(),
@@ -122,40 +124,46 @@ impl Overrides {
         roster: &Roster,
     ) -> Result<Name, String> {
         command.check()?;
-        let current = |name: &Name| self.of(&service.name).get(name).cloned().unwrap_or_default();
-        let (name, change) = if command.action == Action::Add {
+        let all = self.of(&service.name);
+        let current = |entry: &Entry| Override {
+            address: entry.backend.target.name(),
+            ..entry.overridden_as.as_ref().map(|key| all[key].clone()).unwrap_or_default()
+        };
+        let (entry, name, change) = if command.action == Action::Add {
             addition(command, service, roster, current)?
         } else {
             let entry = roster.find(service, &command.backend).ok_or_else(|| {
                 format!("service {:?} has no backend {:?}", service.name, command.backend)
             })?;
-            let name = entry.backend.name.clone();
-            let change = amendment(command, entry, roster, current)?;
-            (name, change)
+            let change = amendment(command, entry, roster, current(entry))?;
+            (Some(entry), entry.backend.name.clone(), change)
         };
-        if change == Override::default() {
-            self.reset(&service.name, &name);
-        } else {
+        if let Some(key) = entry.and_then(|entry| entry.overridden_as.as_ref()) {
+            self.reset(&service.name, key);
+        }
+        if change.added || change.removed || change.drained || change.weight.is_some() {
             self.0.entry(service.name.clone()).or_default().insert(name.clone(), change);
         }
         Ok(name)
     }
 }
 
-fn addition(
+/// The override for an `add`, with the backend's name, and its entry if it had been removed.
+fn addition<'a>(
     command: &Command,
     service: &config::Service,
-    roster: &Roster,
-    current: impl Fn(&Name) -> Override,
-) -> Result<(Name, Override), String> {
+    roster: &'a Roster,
+    current: impl Fn(&Entry) -> Override,
+) -> Result<(Option<&'a Entry>, Name, Override), String> {
     let backend = Backend::new(service, command.backend.trim(), command.name.as_deref())?;
     let clashes = |entry: &&Entry| {
         entry.backend.name == backend.name || entry.backend.target == backend.target
     };
     if let Some(entry) = roster.entries.iter().find(clashes) {
-        let (name, old) = (entry.backend.name.clone(), current(&entry.backend.name));
+        let (name, old) = (entry.backend.name.clone(), current(entry));
         if old.removed && entry.backend.target == backend.target {
-            return Ok((name, Override { removed: false, weight: command.weight, ..old }));
+            let weight = command.weight.or(old.weight);
+            return Ok((Some(entry), name, Override { removed: false, weight, ..old }));
         }
         let target = entry.backend.target.name();
         return Err(format!(
@@ -163,18 +171,20 @@ fn addition(
             service.name
         ));
     }
-    let added = Some(Target::name(&backend.target).to_string());
-    let (weight, backup) = (command.weight, command.backup);
-    Ok((backend.name, Override { added, weight, backup, ..Override::default() }))
+    let (address, weight, backup) = (backend.target.name(), command.weight, command.backup);
+    Ok((
+        None,
+        backend.name,
+        Override { address, added: true, weight, backup, ..Override::default() },
+    ))
 }
 
 fn amendment(
     command: &Command,
     entry: &Entry,
     roster: &Roster,
-    current: impl Fn(&Name) -> Override,
+    old: Override,
 ) -> Result<Override, String> {
-    let old = current(&entry.backend.name);
     Ok(match command.action {
         Action::Remove if entry.by_command => Override::default(),
         Action::Remove => Override { removed: true, ..old },

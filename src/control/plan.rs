@@ -61,7 +61,6 @@ pub struct ShareChange {
 impl Control {
     /// Compares `next` with this state, supposing that every new backend passes its first check.
     pub fn plan(&self, mut next: Self, now: Instant) -> Plan {
-        next.assign();
         let ids: Vec<_> = next.probes().map(|(id, _)| id).collect();
         for id in ids {
             if *next.probes.verdict(Some(id)) == Verdict::Unknown {

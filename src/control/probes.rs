@@ -114,6 +114,8 @@ pub(super) struct Probes {
     ids: HashMap<Arc<Probe>, ProbeId>,
     watches: HashMap<ProbeId, Watch>,
     issued: u64,
+    /// A probe that other services were waiting on has taken over a verdict.
+    pub overtaken: bool,
 }
 
 impl Probes {
@@ -127,8 +129,9 @@ impl Probes {
         });
         let fresh = || Watch { probe, verdict: Verdict::Unknown, streak: 0, users: Vec::new() };
         let watch = self.watches.entry(id).or_insert_with(fresh);
-        if watch.verdict == Verdict::Unknown {
+        if watch.verdict == Verdict::Unknown && known != Verdict::Unknown {
             watch.verdict = known;
+            self.overtaken |= !watch.users.is_empty();
         }
         id
     }

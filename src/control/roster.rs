@@ -3,7 +3,7 @@
 use super::{lookup::Lookups, overrides::Override};
 use crate::config::{self, Backend, Name, Target};
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     net::SocketAddr,
 };
 
@@ -16,6 +16,8 @@ pub struct Entry {
     pub drained: bool,
     pub removed: bool,
     pub by_command: bool,
+    /// The name under which its override is filed, if it has one.
+    pub overridden_as: Option<Name>,
     /// The index of the DNS name's entry that it came from.
     source: Option<usize>,
 }
@@ -29,17 +31,9 @@ impl Entry {
             drained: false,
             removed: false,
             by_command: false,
+            overridden_as: None,
             source: None,
         }
-    }
-
-    fn overridden(mut self, overrides: &BTreeMap<Name, Override>) -> Self {
-        if let Some(change) = overrides.get(&self.backend.name) {
-            self.backend.weight = change.weight.unwrap_or(self.backend.weight);
-            self.drained |= change.drained;
-            self.removed |= change.removed;
-        }
-        self
     }
 
     /// Its address, if it belongs in the service's table.
@@ -62,23 +56,26 @@ impl Roster {
         overrides: &BTreeMap<Name, Override>,
         lookups: &Lookups,
     ) -> Result<Self, String> {
-        let mut draft = Draft { service, roster: Self::default(), taken: Taken::default() };
+        let unlisted =
+            |name: &Name| service.backends.binary_search_by(|b| b.name.cmp(name)).is_err();
+        let strays = overrides.iter().filter(|(name, _)| unlisted(name));
+        let strays = strays.map(|(name, change)| (&change.address, name)).collect();
+        let mut draft =
+            Draft { service, overrides, strays, roster: Self::default(), taken: Taken::default() };
         for backend in &service.backends {
-            draft.admit(Entry::new(backend.clone()).overridden(overrides))?;
+            draft.admit(Entry::new(backend.clone()))?;
         }
-        for (name, change) in overrides {
-            let Some(address) = &change.added else { continue };
-            match Backend::new(service, address, None) {
+        for (name, change) in overrides.iter().filter(|(_, change)| change.added) {
+            match Backend::new(service, &change.address, None) {
                 Ok(plain) => {
                     let backend = Backend { name: name.clone(), backup: change.backup, ..plain };
-                    let entry = Entry { by_command: true, ..Entry::new(backend) };
-                    draft.admit(entry.overridden(overrides))?;
+                    draft.admit(Entry { by_command: true, ..Entry::new(backend) })?;
                 }
                 Err(why) => draft.roster.warnings.push(format!("{name:?} is left out: {why}")),
             }
         }
         for index in 0..draft.roster.entries.len() {
-            draft.expand(index, overrides, lookups);
+            draft.expand(index, lookups);
         }
         Ok(draft.roster)
     }
@@ -112,6 +109,9 @@ impl Roster {
 
 struct Draft<'a> {
     service: &'a config::Service,
+    overrides: &'a BTreeMap<Name, Override>,
+    /// The names of overrides that match no name in the file, by address.
+    strays: HashMap<&'a Name, &'a Name>,
     roster: Roster,
     taken: Taken,
 }
@@ -126,7 +126,13 @@ struct Taken {
 
 impl Draft<'_> {
     /// The first claim on a name or an address wins: the file's, then a command's, then DNS's.
-    fn admit(&mut self, entry: Entry) -> Result<(), String> {
+    fn admit(&mut self, mut entry: Entry) -> Result<(), String> {
+        if let Some((key, change)) = self.override_for(&entry.backend) {
+            entry.backend.weight = change.weight.unwrap_or(entry.backend.weight);
+            entry.drained |= change.drained;
+            entry.removed |= change.removed;
+            entry.overridden_as = Some(key.clone());
+        }
         let (taken, backend) = (&mut self.taken, &entry.backend);
         if taken.names.contains(&backend.name) || taken.targets.contains(&backend.target) {
             return Ok(());
@@ -143,16 +149,25 @@ impl Draft<'_> {
         Ok(())
     }
 
+    fn override_for(&self, backend: &Backend) -> Option<(&Name, &Override)> {
+        let stray = || {
+            let address = (!self.strays.is_empty()).then(|| backend.target.name())?;
+            self.overrides.get_key_value(*self.strays.get(&address)?)
+        };
+        self.overrides.get_key_value(&backend.name).or_else(stray)
+    }
+
     /// Admits a backend for each address of the entry at `index`, if that is a DNS name.
-    fn expand(&mut self, index: usize, overrides: &BTreeMap<Name, Override>, lookups: &Lookups) {
-        let parent = self.roster.entries[index].clone();
+    fn expand(&mut self, index: usize, lookups: &Lookups) {
+        let parent = &self.roster.entries[index];
         let Target::Host(host, port) = &parent.backend.target else { return };
-        let Some(lookup) = lookups.get(host) else { return };
+        let Some((host, lookup)) = lookups.get_key_value(host) else { return };
+        let (parent, port) = (parent.clone(), *port);
         let mut warning =
             lookup.failure.as_ref().map(|why| format!("cannot resolve {host}: {why}"));
         let mut unusable = Vec::new();
         for &ip in &lookup.addresses {
-            let address = SocketAddr::new(ip, *port);
+            let address = SocketAddr::new(ip, port);
             if let Err(why) = self.service.can_reach(address) {
                 unusable.push(why);
                 continue;
@@ -161,7 +176,7 @@ impl Draft<'_> {
             let backend = Backend { name: target.name(), target, ..parent.backend.clone() };
             let (drained, removed) = (parent.drained, parent.removed);
             let entry = Entry { drained, removed, source: Some(index), ..Entry::new(backend) };
-            if let Err(why) = self.admit(entry.overridden(overrides)) {
+            if let Err(why) = self.admit(entry) {
                 warning = Some(format!("some addresses of {host} are left out: {why}"));
                 break;
             }

@@ -39,6 +39,8 @@ pub(super) struct Service {
     pub leaving: BTreeMap<SocketAddr, Instant>,
     /// Its first lookups and checks have all been in at some time.
     pub started: bool,
+    /// How many of its backends have no verdict yet.
+    unchecked: usize,
     /// When it next needs to be looked at.
     pub due: Option<Instant>,
     pub published: Option<Arc<snapshot::Service>>,
@@ -54,6 +56,7 @@ impl Service {
             by_address: HashMap::new(),
             leaving: BTreeMap::new(),
             started: false,
+            unchecked: 0,
             due: None,
             published: None,
             slots_moved: 0,
@@ -108,19 +111,14 @@ impl Service {
         closes && backend.down && !backend.serving
     }
 
-    pub fn awaits_lookups(&self, lookups: &Lookups) -> bool {
+    fn awaits_lookups(&self, lookups: &Lookups) -> bool {
         self.roster.hosts().any(|host| lookups.get(host).is_none_or(Lookup::is_pending))
     }
 
-    pub fn awaits_checks(&self, probes: &Probes) -> bool {
-        self.members.iter().any(|member| *probes.verdict(member.probe) == Verdict::Unknown)
-    }
-
     /// Notes that one of its backends has its first verdict.
-    pub fn first_result(&mut self, probes: &Probes, now: Instant) {
-        // Probes start in this order, so the search for one that is still out ends soonest backwards.
-        let out = self.members.iter().rev().any(|m| *probes.verdict(m.probe) == Verdict::Unknown);
-        self.wake(if out { now + GATHER } else { now });
+    pub fn first_result(&mut self, now: Instant) {
+        self.unchecked = self.unchecked.saturating_sub(1);
+        self.wake(if self.unchecked > 0 { now + GATHER } else { now });
     }
 
     /// Counts a connect. Returns whether that ejected the backend.
@@ -157,7 +155,8 @@ impl Service {
             member.observe(probes.verdict(member.probe), now);
         }
         let was_started = self.started;
-        self.started |= !self.awaits_lookups(lookups) && !self.awaits_checks(probes);
+        self.unchecked = self.members.iter().filter(|member| member.backend.checking).count();
+        self.started |= self.unchecked == 0 && !self.awaits_lookups(lookups);
 
         let rule = self.rule();
         for Member { backend, .. } in &mut self.members {

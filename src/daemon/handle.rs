@@ -2,8 +2,8 @@
 
 use super::{Event, planes::Planes};
 use crate::{
-    config::{Name, Source},
-    control::{Command, Control, Overrides, Plan, Roster},
+    config::{Config, Name, Source},
+    control::{Answer, Command, Control, Overrides, Plan, Roster},
     dns,
     plane::Traffic,
     snapshot::Snapshot,
@@ -15,12 +15,12 @@ use std::{
     collections::VecDeque,
     net::SocketAddr,
     path::PathBuf,
-    sync::{Arc, Mutex, mpsc::Sender},
+    sync::{Arc, mpsc::Sender},
     time::{Instant, SystemTime},
 };
 use tokio::{
-    sync::oneshot,
-    task::{JoinSet, spawn_blocking},
+    sync::{Mutex, oneshot},
+    task::spawn_blocking,
 };
 
 /// The daemon's state at one moment. Reading it never waits for the control plane.
@@ -47,6 +47,13 @@ pub struct Happening {
     pub time: String,
     pub warning: bool,
     pub text: String,
+}
+
+/// A checked config, with answers for the DNS names that it brings in.
+pub(super) struct Loaded {
+    pub source: Source,
+    pub config: Config,
+    pub answers: Vec<(Name, Answer)>,
 }
 
 pub(super) type Reply<T> = oneshot::Sender<anyhow::Result<T>>;
@@ -79,24 +86,30 @@ impl Handle {
     }
 
     /// Reads the file again, and returns once it is live and its new backends are checked.
-    pub async fn reload(self: &Arc<Self>) -> anyhow::Result<()> {
-        answer(self.begin_reload().await?).await
+    pub async fn reload(&self) -> anyhow::Result<()> {
+        answer(self.begin_reload().await).await
     }
 
     /// Reads the file again and queues it.
-    pub(super) async fn begin_reload(
-        self: &Arc<Self>,
-    ) -> anyhow::Result<oneshot::Receiver<anyhow::Result<()>>> {
-        let this = self.clone();
-        Ok(spawn_blocking(move || {
-            let _in_order = this.reading.lock();
-            let path = this.file.as_ref().context("this balancer was started without a file");
-            let loaded = path
-                .and_then(|path| Source::read(path))
-                .and_then(|source| source.check().map(|config| Box::new((source, config))));
-            this.send(|reply| Event::Reload(loaded, reply))
-        })
-        .await?)
+    pub(super) async fn begin_reload(&self) -> oneshot::Receiver<anyhow::Result<()>> {
+        let _in_order = self.reading.lock().await;
+        let path = self.file.clone().context("this balancer was started without a file");
+        let loaded = self.load(move || Source::read(&path?)).await;
+        self.send(|reply| Event::Reload(loaded.map(Box::new), reply))
+    }
+
+    /// Does the slow part of a reload, away from the control plane's thread.
+    async fn load(
+        &self,
+        read: impl FnOnce() -> anyhow::Result<Source> + Send + 'static,
+    ) -> anyhow::Result<Loaded> {
+        let check = || read().and_then(|source| Ok((source.check()?, source)));
+        let (config, source) = spawn_blocking(check).await??;
+        let view = self.view();
+        super::check_reloadable(&view.snapshot.config, &config)?;
+        let new_hosts = &config.hosts() - &view.snapshot.config.hosts();
+        let answers = dns::resolve_all(new_hosts, &config.name_servers).await;
+        Ok(Loaded { source, config, answers })
     }
 
     /// Returns the backend's name, once the command is saved and live.
@@ -106,28 +119,14 @@ impl Handle {
 
     /// Works on a copy of the control plane, which carries on meanwhile.
     pub async fn plan(&self, source: Source) -> anyhow::Result<Plan> {
+        let Loaded { config, answers, .. } = self.load(|| Ok(source)).await?;
         let current: Box<Control> = answer(self.send(Event::Inspect)).await?;
-        let (current, mut next, servers) = spawn_blocking(move || {
-            let config = source.check()?;
-            super::check_reloadable(&current.snapshot().config, &config)?;
-            let servers = config.name_servers.clone();
-            let next = current.reloaded(config, Instant::now()).map_err(|why| anyhow!(why))?;
-            anyhow::Ok((current, next, servers))
-        })
-        .await??;
-
-        let new_hosts = next.hosts().filter(|host| !current.knows_host(host)).cloned();
-        let lookups = new_hosts.map(|host| {
-            let servers = servers.clone();
-            async move { (dns::resolve(&host, &servers).await.0, host) }
-        });
-        let answers = lookups.collect::<JoinSet<_>>().join_all().await;
-        Ok(spawn_blocking(move || {
+        let plan = move || {
             let now = Instant::now();
-            answers.into_iter().for_each(|(answer, host)| next.resolved(&host, answer, now));
-            current.plan(next, now)
-        })
-        .await?)
+            Ok(current
+                .plan(current.reloaded(config, answers, now).map_err(|why| anyhow!(why))?, now))
+        };
+        spawn_blocking(plan).await?
     }
 
     fn send<T>(

@@ -17,7 +17,7 @@ use crate::{
     plane::{Connect, Feedback},
 };
 use anyhow::{anyhow, bail, ensure};
-use handle::Reply;
+use handle::{Loaded, Reply};
 use planes::Planes;
 use sd_notify::NotifyState;
 use signals::Signals;
@@ -45,7 +45,7 @@ enum Event {
     Probed(ProbeId, Outcome),
     Resolved(Name, Answer),
     Connected(Connect),
-    Reload(anyhow::Result<Box<(Source, Config)>>, Reply<()>),
+    Reload(anyhow::Result<Box<Loaded>>, Reply<()>),
     Command(Command, Reply<Name>),
     Inspect(Reply<Box<Control>>),
     Stop,
@@ -159,7 +159,7 @@ impl Daemon {
             Event::Resolved(host, answer) => self.control.resolved(&host, answer, now),
             Event::Connected(connect) => self.control.connected(&connect, now),
             Event::Reload(loaded, reply) => {
-                let result = loaded.and_then(|loaded| self.reload(loaded.0, loaded.1));
+                let result = loaded.and_then(|loaded| self.reload(*loaded));
                 self.note_reload(&result);
                 self.answer(reply, result);
             }
@@ -175,9 +175,9 @@ impl Daemon {
         }
     }
 
-    fn reload(&mut self, source: Source, config: Config) -> anyhow::Result<()> {
-        check_reloadable(&self.control.snapshot().config, &config)?;
-        self.adopt(self.control.reloaded(config, Instant::now()).map_err(|why| anyhow!(why))?)?;
+    fn reload(&mut self, Loaded { source, config, answers }: Loaded) -> anyhow::Result<()> {
+        let next = self.control.reloaded(config, answers, Instant::now());
+        self.adopt(next.map_err(|why| anyhow!(why))?)?;
         self.source = source;
         Ok(())
     }
