@@ -14,4 +14,4 @@ pub mod proxy;
 pub mod snapshot;
 mod sys;
 mod test_backend;
-pub mod upgrade;
+mod upgrade;

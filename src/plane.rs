@@ -24,6 +24,13 @@ pub trait DataPlane: Send + Sync {
     fn is_idle(&self) -> bool {
         true
     }
+
+    /// A successor is about to adopt the state that outlives this process, so leave that alone
+    /// from now on, even on drop.
+    fn lend(&self) {}
+
+    /// The successor failed and is dead: take over again. The current snapshot follows.
+    fn reclaim(&self) {}
 }
 
 /// Makes a prepared snapshot live, and returns once it is. Dropping it abandons the change.

@@ -8,7 +8,7 @@ mod status;
 
 pub use client::Client;
 pub use explain::{ExplainQuery, Explanation};
-pub use listeners::Listeners;
+pub use listeners::{Inherited, Listeners, SavedListeners};
 pub use status::{BackendStatus, OverrideStatus, ServiceStatus, State, Status, StatusQuery};
 
 use crate::{config::Name, control::Override, daemon::View};

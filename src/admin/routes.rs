@@ -6,6 +6,7 @@ use crate::{
     control::{Command, Plan},
     daemon::Handle,
     metrics,
+    upgrade::Identity,
 };
 use axum::{
     Json, Router,
@@ -41,6 +42,7 @@ pub fn read_only(daemon: &Arc<Handle>) -> Router {
 pub fn control(daemon: &Arc<Handle>) -> Router {
     let routes = reading()
         .route("/v1/reload", post(reload))
+        .route("/v1/upgrade", post(upgrade))
         .route("/v1/plan", post(plan))
         .route("/v1/backend", post(backend))
         .layer(DefaultBodyLimit::max(limits::REQUEST_BYTES));
@@ -97,6 +99,10 @@ async fn explain(
 async fn reload(State(api): State<Api>) -> Result<Json<Reloaded>, Refusal> {
     api.daemon.reload().await?;
     Ok(Json(Reloaded::new(&api.daemon.view())))
+}
+
+async fn upgrade(State(api): State<Api>) -> Result<Json<Identity>, Refusal> {
+    Ok(Json(api.daemon.upgrade().await?))
 }
 
 async fn plan(

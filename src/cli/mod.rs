@@ -10,6 +10,7 @@ mod reload;
 mod run;
 mod status;
 mod test_backend;
+mod upgrade;
 
 use clap::{Parser, Subcommand};
 use std::{io, process::ExitCode};
@@ -34,6 +35,8 @@ enum Command {
     Status(status::Args),
     /// Load the config file again, and return once it is live
     Reload(reload::Args),
+    /// Start the installed binary, and hand it every listener and live connection
+    Upgrade(upgrade::Args),
     /// Show what would move if a config file were loaded
     Plan(plan::Args),
     /// Override the config file for one backend
@@ -51,6 +54,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Check(args) => check::run(args),
         Command::Status(args) => status::run(args),
         Command::Reload(args) => reload::run(args),
+        Command::Upgrade(args) => upgrade::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Backend(args) => backend::run(args),
         Command::Explain(args) => explain::run(args),

@@ -3,6 +3,7 @@
 use crate::{
     config::{self, Keyword, Source},
     daemon::Daemon,
+    upgrade::Predecessor,
 };
 use anyhow::anyhow;
 use std::{
@@ -46,7 +47,6 @@ struct Quick {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let source = args.config.map_or_else(|| args.quick.source(), |path| Source::read(&path))?;
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_env("MAGLEV_LOG").unwrap_or("maglev=info".into()))
         .with_writer(io::stderr)
@@ -54,7 +54,13 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    let daemon = Daemon::start(source)?;
+    let predecessor = Predecessor::find()?;
+    let source = args.config.map_or_else(|| args.quick.source(), |path| Source::read(&path));
+    let started = source.and_then(|source| Daemon::start(source, predecessor.as_ref()));
+    if let Some(predecessor) = predecessor {
+        predecessor.conclude(started.as_ref().err());
+    }
+    let daemon = started?;
     announce(&daemon);
     daemon.run();
     Ok(())

@@ -7,6 +7,7 @@ use crate::{
     dns,
     plane::Traffic,
     snapshot::Snapshot,
+    upgrade::{Identity, Successor},
 };
 use anyhow::{Context, anyhow};
 use arc_swap::ArcSwap;
@@ -110,6 +111,13 @@ impl Handle {
         let new_hosts = &config.hosts() - &view.snapshot.config.hosts();
         let answers = dns::resolve_all(new_hosts, &config.name_servers).await;
         Ok(Loaded { source, config, answers })
+    }
+
+    /// Starts the installed binary, and returns once it serves in this process's place.
+    pub async fn upgrade(&self) -> anyhow::Result<Identity> {
+        let _in_order = self.reading.lock().await;
+        let successor = spawn_blocking(Successor::start).await?;
+        answer(self.send(|reply| Event::Upgrade(successor, reply))).await
     }
 
     /// Returns the backend's name, once the command is saved and live.

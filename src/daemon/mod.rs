@@ -5,6 +5,7 @@ mod handle;
 mod planes;
 mod signals;
 pub mod state;
+mod upgrade;
 mod work;
 
 pub use handle::{Handle, Happening, View};
@@ -15,6 +16,7 @@ use crate::{
     control::{Answer, Command, Control, Notice, Outcome, ProbeId},
     metrics,
     plane::{Connect, Feedback},
+    upgrade::{Identity, Predecessor, Successor},
 };
 use anyhow::{anyhow, bail, ensure};
 use handle::{Loaded, Reply};
@@ -29,6 +31,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 use tokio::runtime::Runtime;
+use upgrade::Estate;
 use work::Work;
 
 /// The longest that a reply waits for new backends' first lookups and checks.
@@ -48,6 +51,7 @@ enum Event {
     Reload(anyhow::Result<Box<Loaded>>, Reply<()>),
     Command(Command, Reply<Name>),
     Inspect(Reply<Box<Control>>),
+    Upgrade(anyhow::Result<Successor>, Reply<Identity>),
     Stop,
 }
 
@@ -65,13 +69,16 @@ pub struct Daemon {
     settling: Vec<(Instant, Box<dyn FnOnce() + Send>)>,
     retry_at: Option<Instant>,
     stop_by: Option<Instant>,
-    _listeners: admin::Listeners,
+    /// A successor has taken everything over.
+    retired: bool,
+    listeners: admin::Listeners,
     runtime: Runtime,
 }
 
 impl Daemon {
-    /// Binds and attaches everything. Health counts from when [`run`](Self::run) is called.
-    pub fn start(source: Source) -> anyhow::Result<Self> {
+    /// Binds and attaches everything, or takes it over from `predecessor`. Health counts from when
+    /// [`run`](Self::run) is called.
+    pub fn start(source: Source, predecessor: Option<&Predecessor>) -> anyhow::Result<Self> {
         let config = source.check()?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
@@ -81,7 +88,8 @@ impl Daemon {
         let signals = runtime.block_on(async { Signals::catch() })?;
         runtime.spawn(metrics::install());
 
-        let listeners = admin::Listeners::bind(&config.admin)?;
+        let (estate, sockets) = predecessor.map(Estate::claim).transpose()?.unzip();
+        let listeners = admin::Listeners::bind(&config.admin, sockets.unwrap_or_default())?;
         let overrides = state::load(&config.admin.state_dir)?;
         let (events, inbox) = mpsc::channel();
         let reporter = events.clone();
@@ -97,7 +105,6 @@ impl Daemon {
         });
         let control =
             Control::new(config, overrides, Instant::now()).map_err(|why| anyhow!(why))?;
-        listeners.serve(runtime.handle(), &handle)?;
         runtime.spawn(signals.deliver(handle.clone()));
         let mut daemon = Self {
             control: Control::default(),
@@ -110,12 +117,17 @@ impl Daemon {
             settling: Vec::new(),
             retry_at: None,
             stop_by: None,
-            _listeners: listeners,
+            retired: false,
+            listeners,
             runtime,
         };
-        daemon.adopt(control)?;
+        match predecessor.zip(estate) {
+            Some((predecessor, estate)) => daemon.take_over(predecessor, estate, control)?,
+            None => daemon.adopt(control)?,
+        }
         daemon.note_overrides();
         daemon.show();
+        daemon.listeners.serve(daemon.runtime.handle(), &daemon.handle)?;
         Ok(daemon)
     }
 
@@ -130,12 +142,22 @@ impl Daemon {
             for taken in 1.. {
                 let Some(event) = next else { break };
                 self.take(event);
+                if self.retired {
+                    return self.exit();
+                }
                 next = if taken < BATCH { self.inbox.try_recv().ok() } else { None };
             }
             self.publish();
             self.show();
             self.answer_settled();
         }
+        self.exit();
+    }
+
+    fn exit(self) {
+        // Requests that nobody will take up get their refusals.
+        drop(self.inbox);
+        self.runtime.block_on(self.listeners.finish());
         // The runtime's tasks hold the handle, and the data planes end with its last holder.
         self.runtime.shutdown_timeout(Duration::from_secs(1));
         tracing::info!("stopped");
@@ -171,6 +193,7 @@ impl Daemon {
                 self.publish();
                 drop(reply.send(Ok(Box::new(self.control.clone()))));
             }
+            Event::Upgrade(successor, reply) => self.upgrade(successor, reply),
             Event::Stop => self.stop(now),
         }
     }

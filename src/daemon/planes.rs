@@ -9,12 +9,16 @@ use crate::{
 use anyhow::bail;
 use std::sync::Arc;
 
-/// In the order in which they commit: the one whose commit can fail comes first.
-pub struct Planes(Vec<Arc<dyn DataPlane>>);
+pub struct Planes {
+    /// In the order in which they commit: the one whose commit can fail comes first.
+    all: Vec<Arc<dyn DataPlane>>,
+    pub proxy: Arc<Proxy>,
+}
 
 impl Planes {
     pub fn start(config: &Config, feedback: Feedback) -> anyhow::Result<Self> {
-        Ok(Self(vec![Arc::new(Proxy::start(&config.proxy, feedback)?)]))
+        let proxy = Arc::new(Proxy::start(&config.proxy, feedback)?);
+        Ok(Self { all: vec![proxy.clone()], proxy })
     }
 
     /// Makes `next` live in every plane, or leaves them all serving `current`.
@@ -23,7 +27,7 @@ impl Planes {
             let (name, forward) = (&service.name, service.forward.word());
             bail!("service {name:?}: this build has no packet path for forward = {forward:?}");
         }
-        let commits: Vec<_> = self.0.iter().map(|p| p.prepare(next)).collect::<Result<_, _>>()?;
+        let commits: Vec<_> = self.all.iter().map(|p| p.prepare(next)).collect::<Result<_, _>>()?;
         let result = commits.into_iter().try_for_each(|commit| commit());
         if result.is_err()
             && let Err(error) = self.update(current)
@@ -36,13 +40,13 @@ impl Planes {
     /// Gives `next` to every plane that will take it: one's trouble must not keep a dead backend
     /// in the other.
     pub fn update(&self, next: &Arc<Snapshot>) -> anyhow::Result<()> {
-        let results: Vec<_> = self.0.iter().map(|plane| plane.prepare(next)?()).collect();
+        let results: Vec<_> = self.all.iter().map(|plane| plane.prepare(next)?()).collect();
         results.into_iter().collect()
     }
 
     pub fn traffic(&self) -> Traffic {
         let mut all = Traffic::default();
-        for traffic in self.0.iter().map(|plane| plane.traffic()) {
+        for traffic in self.all.iter().map(|plane| plane.traffic()) {
             all.services.extend(traffic.services);
             add_drops(&mut all.drops, &traffic.drops);
             all.flow_table = all.flow_table.or(traffic.flow_table);
@@ -51,10 +55,18 @@ impl Planes {
     }
 
     pub fn stop(&self) {
-        self.0.iter().for_each(|plane| plane.stop());
+        self.all.iter().for_each(|plane| plane.stop());
+    }
+
+    pub fn lend(&self) {
+        self.all.iter().for_each(|plane| plane.lend());
+    }
+
+    pub fn reclaim(&self) {
+        self.all.iter().for_each(|plane| plane.reclaim());
     }
 
     pub fn are_idle(&self) -> bool {
-        self.0.iter().all(|plane| plane.is_idle())
+        self.all.iter().all(|plane| plane.is_idle())
     }
 }

@@ -83,8 +83,8 @@ pub fn run(duration: Option<Duration>) -> anyhow::Result<()> {
     drop(free);
 
     let folder = tempfile::Builder::new().prefix("maglev-demo-").tempdir()?;
-    let daemon =
-        Daemon::start(Source { path: None, text: config(folder.path(), services, &backends) })?;
+    let text = config(folder.path(), services, &backends);
+    let daemon = Daemon::start(Source { path: None, text }, None)?;
     let demo = Demo {
         daemon: daemon.handle(),
         backends,

@@ -60,6 +60,8 @@ pub enum End {
     IdleTimeout,
     Evicted,
     Shutdown,
+    /// It goes on in another process.
+    HandedOver,
     Refused(Refusal),
 }
 
@@ -245,7 +247,9 @@ impl Flow {
         if let End::Refused(refusal) = end {
             worker.refuse(&self.service, refusal, 1);
         }
-        if let Some(log) = &worker.shared.access_log {
+        if let Some(log) = &worker.shared.access_log
+            && end != End::HandedOver
+        {
             log.record(self, end);
         }
     }

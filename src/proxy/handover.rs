@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     config::{Name, Protocol},
+    plane::DataPlane,
     sys::socket::watch,
     upgrade::{Channel, Parcel},
 };
@@ -144,6 +145,15 @@ impl Proxy {
     fn restore(&self, saved: SavedFlow, protocol: Protocol) -> Flow {
         let service = self.state().service(&saved.service);
         Flow::restore(saved, protocol, service, self.shared.workers)
+    }
+
+    /// Closes our copies of the sockets that were given away, since a socket that the taker closes
+    /// stays open while we hold it.
+    pub fn let_go(&self) {
+        drop(self.last_traffic.set(self.traffic()));
+        self.workers.each(|worker| worker.end_where(End::HandedOver, |_| true));
+        self.stop();
+        self.thaw();
     }
 
     /// Lets traffic flow, now that the other process will not touch it again.

@@ -29,7 +29,7 @@ use socket2::Socket;
 use std::{
     collections::{HashMap, HashSet},
     io,
-    sync::{Arc, Mutex, MutexGuard, atomic::Ordering::Relaxed},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, atomic::Ordering::Relaxed},
 };
 use worker::{Shared, Workers};
 
@@ -38,6 +38,8 @@ pub struct Proxy {
     shared: Arc<Shared>,
     workers: Workers,
     state: Mutex<State>,
+    /// How things stood at a handover. Counting on would show the flows as ended.
+    last_traffic: OnceLock<Traffic>,
 }
 
 #[derive(Default)]
@@ -81,7 +83,7 @@ impl Proxy {
             last_warning: Mutex::default(),
         });
         let workers = Workers::start(&shared).context("cannot start the proxy's threads")?;
-        Ok(Self { shared, workers, state: Mutex::default() })
+        Ok(Self { shared, workers, state: Mutex::default(), last_traffic: OnceLock::new() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -203,11 +205,12 @@ impl DataPlane for Proxy {
     fn traffic(&self) -> Traffic {
         let services = self.services();
         let lost = self.shared.access_log.iter().map(|log| ("access_log_line".into(), log.lost()));
-        Traffic {
+        let traffic = Traffic {
             services: services.iter().map(|service| service.counters.read(&service.name)).collect(),
             drops: lost.collect(),
             ..Traffic::default()
-        }
+        };
+        self.last_traffic.get().cloned().unwrap_or(traffic)
     }
 
     fn stop(&self) {
@@ -216,6 +219,10 @@ impl DataPlane for Proxy {
         let close = state.listeners.drain().map(|(endpoint, _)| endpoint).collect();
         drop(state);
         self.carry_out(Orders { close, ..Orders::default() }).expect("only opening can fail");
+    }
+
+    fn reclaim(&self) {
+        self.thaw();
     }
 
     fn is_idle(&self) -> bool {

@@ -43,10 +43,10 @@ impl Channel {
     }
 
     /// How long the other process may keep us waiting at any one step.
-    pub fn set_patience(&self, patience: Option<Duration>) -> io::Result<()> {
+    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
         let stream = self.stream();
-        stream.set_read_timeout(patience)?;
-        stream.set_write_timeout(patience)
+        stream.set_read_timeout(Some(patience))?;
+        stream.set_write_timeout(Some(patience))
     }
 
     pub fn send(

@@ -9,3 +9,4 @@ mod proxy_protocol;
 mod site;
 mod tcp;
 mod udp;
+mod upgrade;

@@ -343,7 +343,7 @@ impl Connection {
     }
 
     pub fn close(self, worker: &Worker, end: End) {
-        if end != End::Closed {
+        if !matches!(end, End::Closed | End::HandedOver) {
             self.sockets().for_each(reset_on_close);
         }
         self.flow.record(worker, end);
