@@ -1,0 +1,199 @@
+//! The configs in deploy/examples, at their own addresses, before the real servers.
+
+use super::*;
+use maglev_testkit::{Nginx, Process, Signal, stdout_of};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Stdio};
+use tempfile::TempDir;
+
+/// One segment: a client at 10.0.0.2, the balancer at .10, and servers at .11 and .12.
+struct Site {
+    client: Host,
+    balancer: Host,
+    servers: [Host; 2],
+    _switch: Host,
+}
+
+impl Site {
+    fn new() -> Self {
+        let switch = Host::namespace();
+        switch.bridge("br0");
+        let [client, balancer, first, second] = [2, 10, 11, 12].map(|n| {
+            let host = Host::namespace();
+            switch.plug("br0", &format!("port{n}"), &host, "eth0");
+            host.address("eth0", &format!("10.0.0.{n}/24"));
+            host
+        });
+        Self { client, balancer, servers: [first, second], _switch: switch }
+    }
+
+    /// The distinct outputs of `runs` runs of a script on the client.
+    fn answers(&self, runs: usize, script: &str) -> String {
+        let script = format!("for _ in $(seq {runs}); do {script}; done");
+        let output = self.client.sh(&script);
+        Vec::from_iter(output.lines().collect::<BTreeSet<_>>()).join(", ")
+    }
+}
+
+struct Postgres {
+    process: Process,
+    _folder: TempDir,
+}
+
+impl Postgres {
+    fn start(host: &Host, name: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
+        let script = format!(
+            "PATH=$(ls -d /usr/lib/postgresql/*/bin | tail -n 1):$PATH
+            echo secret > password
+            initdb --no-sync -D data -A scram-sha-256 --pwfile password
+            echo 'host all all samenet scram-sha-256' >> data/pg_hba.conf
+            exec postgres -D data -h '*' -k '' -c cluster_name={name} -c fsync=off"
+        );
+        let mut command = host.command("setpriv");
+        command.args(["--reuid=postgres", "--regid=postgres", "--clear-groups", "sh", "-ec"]);
+        Self { process: Process::spawn(command.arg(script).current_dir(&folder)), _folder: folder }
+    }
+}
+
+#[test]
+#[ignore = "needs root and postgresql"]
+fn postgres_sessions_are_spread_evenly_and_a_drain_waits_for_them() {
+    const PSQL: &str = "PGPASSWORD=secret psql -XAtq -h 10.0.0.10 -U postgres";
+    let site = Site::new();
+    let mut servers =
+        [1, 2].map(|n| Postgres::start(&site.servers[n - 1], &format!("replica-{n}")));
+    for server in &mut servers {
+        wait_until("PostgreSQL is up", || server.process.output().contains("ready to accept"));
+    }
+    let file = include_str!("../../deploy/examples/postgres.toml");
+    let balancer = Balancer::start_on(&site.balancer, MAGLEV, file);
+    let live = || {
+        first_service(&balancer)
+            .backends
+            .iter()
+            .map(|b| b.traffic.live_flows.unwrap())
+            .collect::<Vec<_>>()
+    };
+
+    let sessions = (1..=6).map(|count| {
+        let mut psql = site.client.command("sh");
+        let session = psql.args(["-c", PSQL]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        wait_until("the session is open", || live().iter().sum::<u64>() == count);
+        session.unwrap()
+    });
+    let sessions: Vec<_> = sessions.collect();
+    assert_eq!(live(), [3, 3]);
+
+    let drain = ["backend", "drain", "--wait", "replicas", "replica-1"];
+    let mut draining = Process::spawn(&mut balancer.command(&drain));
+    wait_for_state(&balancer, "replica-1", State::Draining);
+    assert_eq!(site.answers(5, &format!("{PSQL} -c 'show cluster_name'")), "replica-2");
+    assert!(draining.exited().is_none());
+    let on_replica_1 = sessions.into_iter().map(|mut session| {
+        session.stdin.take().unwrap().write_all(b"show cluster_name;\n").unwrap();
+        let output = session.wait_with_output().unwrap();
+        assert!(output.status.success());
+        usize::from(output.stdout == b"replica-1\n")
+    });
+    assert_eq!(on_replica_1.sum::<usize>(), 3);
+    assert!(draining.wait().success());
+
+    // While it waits for a session to end, PostgreSQL still listens, but turns clients away.
+    let mut last = site.client.command("sh");
+    let mut last =
+        last.args(["-c", PSQL]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    last.stdin.as_ref().unwrap().write_all(b"select 1;\n").unwrap();
+    last.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    servers[1].process.signal(Signal::TERM);
+    wait_for_state(&balancer, "replica-2", State::Down);
+    assert_has(&backend(&balancer, "replica-2").failure.unwrap(), "FATAL");
+    assert!(last.wait_with_output().unwrap().status.success());
+    servers[0].process.signal(Signal::INT);
+    servers.iter_mut().for_each(|server| assert!(server.process.wait().success()));
+}
+
+/// Makes ca.pem, and site.pem and site.key for www.example.com.
+fn make_certificates(folder: &Path) {
+    let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+    let script = format!(
+        "{new} -subj /CN=authority -keyout ca.key -out ca.pem
+        {new} -subj /CN=site -keyout site.key -out site.pem -CA ca.pem -CAkey ca.key \
+            -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:www.example.com"
+    );
+    stdout_of(Command::new("sh").args(["-ec", &script]).current_dir(folder));
+}
+
+#[test]
+#[ignore = "needs root, nginx, curl and openssl"]
+fn tls_passes_through_to_nginx_which_sees_the_client_and_is_checked_over_https() {
+    let (site, folder) = (Site::new(), TempDir::new().unwrap());
+    make_certificates(folder.path());
+    let here = folder.path().display();
+    let _servers = [1, 2].map(|n| {
+        let config = format!(
+            r#"http {{ access_log off; server {{
+                listen 443 ssl proxy_protocol;
+                set_real_ip_from 10.0.0.10;
+                real_ip_header proxy_protocol;
+                ssl_certificate {here}/site.pem;
+                ssl_certificate_key {here}/site.key;
+                location = /healthz {{ if (-f {here}/sick-{n}) {{ return 503; }} return 200; }}
+                location / {{ return 200 "web-{n} $remote_addr\n"; }}
+            }} }}"#
+        );
+        Nginx::start(&site.servers[n - 1], 1, &config)
+    });
+    let example = include_str!("../../deploy/examples/tls-passthrough.toml");
+    let file = example.replace("# ca = \"/etc/maglev", &format!("ca = \"{here}"));
+    let balancer = Balancer::start_on(&site.balancer, MAGLEV, &file);
+    let curl = format!(
+        "curl -sS --noproxy '*' --cacert {here}/ca.pem --resolve www.example.com:443:10.0.0.10 https://www.example.com/"
+    );
+    assert_eq!(site.answers(30, &curl), "web-1 10.0.0.2, web-2 10.0.0.2");
+    fs::write(folder.path().join("sick-1"), "").unwrap();
+    wait_for_state(&balancer, "web-1", State::Down);
+    assert_eq!(backend(&balancer, "web-1").failure.as_deref(), Some("HTTP status 503"));
+    assert_eq!(site.answers(10, &curl), "web-2 10.0.0.2");
+    drop(balancer);
+
+    let failure =
+        |file: &str| backend(&Balancer::start_on(&site.balancer, MAGLEV, file), "web-2").failure;
+    assert_has(&failure(example).unwrap(), "UnknownIssuer");
+    assert_has(
+        &failure(&file.replace("www.example", "mail.example")).unwrap(),
+        "not valid for name",
+    );
+    assert_eq!(failure(&format!("{example}verify = false\n")), None);
+}
+
+fn dig_reaches_every_server_that_is_up(file: &str) {
+    let site = Site::new();
+    let mut servers = [1, 2].map(|n| {
+        let options = format!(
+            "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --host-record=localhost,127.0.0.1 \
+             --txt-record=who.test,server-{n}"
+        );
+        let server = Process::spawn(site.servers[n - 1].command("dnsmasq").args(options.split(' ')));
+        wait_until("dnsmasq is up", || server.output().contains("started"));
+        server
+    });
+    let balancer = Balancer::start_on(&site.balancer, MAGLEV, file);
+    let questions = "who.test TXT ".repeat(30);
+    let dig = |over| site.answers(1, &format!("dig +short +tries=1 {over} @10.0.0.10 {questions}"));
+    assert_eq!(["+notcp", "+tcp"].map(dig), [r#""server-1", "server-2""#; 2]);
+    servers[0].kill();
+    wait_until("both services know", || {
+        let status = client(&balancer).status(None).unwrap();
+        status.services.iter().all(|service| service.backends[0].state == State::Down)
+    });
+    assert_eq!(["+notcp", "+tcp"].map(dig), [r#""server-2""#; 2]);
+}
+
+const DNS: &str = include_str!("../../deploy/examples/dns.toml");
+
+#[test]
+#[ignore = "needs root, dnsmasq and dig"]
+fn dns_is_served_over_udp_and_tcp_by_the_proxy() {
+    dig_reaches_every_server_that_is_up(DNS);
+}
