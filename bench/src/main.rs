@@ -1,13 +1,18 @@
 //! Benchmarks of maglev beside its peers.
 
+mod control;
 mod hash;
 mod proxy;
 
+use anyhow::{Context, ensure};
 use clap::Parser;
+use std::{env, path::PathBuf, process::Command};
 
 /// Benchmarks of maglev beside its peers. Build with --release.
 #[derive(Parser)]
 enum Benchmark {
+    /// Start, reload, status, scrape and failover with 10,000 backends, and a soak (needs root)
+    Control(control::Args),
     /// Lookups and table builds, beside other consistent-hashing crates
     Hash(hash::Args),
     /// Real TCP and UDP through the proxy and NAT, beside HAProxy, nginx and nftables (needs root)
@@ -16,7 +21,20 @@ enum Benchmark {
 
 fn main() -> anyhow::Result<()> {
     match Benchmark::parse() {
+        Benchmark::Control(args) => control::run(args),
         Benchmark::Hash(args) => hash::run(args),
         Benchmark::Proxy(args) => proxy::run(args),
     }
+}
+
+fn build_maglev() -> anyhow::Result<PathBuf> {
+    let cargo = env::var_os("CARGO").context("run this through cargo, or give --maglev")?;
+    let built = Command::new(cargo).args(["build", "--release", "-p", "maglev-lb"]).status()?;
+    ensure!(built.success(), "cannot build maglev");
+    Ok(env::current_exe()?.with_file_name("maglev"))
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }

@@ -10,7 +10,7 @@ use tabwriter::TabWriter;
 
 /// Standard output, with tab-separated cells lined up in columns.
 pub fn columns() -> impl Write {
-    TabWriter::new(BufWriter::new(io::stdout().lock())).padding(2)
+    TabWriter::new(BufWriter::new(io::stdout().lock())).minwidth(0).padding(2)
 }
 
 pub fn json(value: &impl Serialize) -> anyhow::Result<()> {

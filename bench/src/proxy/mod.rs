@@ -7,6 +7,7 @@
 mod rig;
 mod workload;
 
+use crate::{build_maglev, median};
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
 use indicatif::ProgressBar;
@@ -15,7 +16,7 @@ use rustix::{
     process::{Resource, getrlimit},
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
 };
-use std::{collections::BTreeMap, env, path::PathBuf, process::Command};
+use std::{collections::BTreeMap, path::PathBuf};
 use workload::Workload;
 
 #[derive(clap::Args)]
@@ -93,13 +94,6 @@ fn or_all<T: ValueEnum>(chosen: Vec<T>) -> Vec<T> {
     if chosen.is_empty() { T::value_variants().to_vec() } else { chosen }
 }
 
-fn build_maglev() -> anyhow::Result<PathBuf> {
-    let cargo = env::var_os("CARGO").context("run this through cargo, or give --maglev")?;
-    let built = Command::new(cargo).args(["build", "--release", "-p", "maglev-lb"]).status()?;
-    ensure!(built.success(), "cannot build maglev");
-    Ok(env::current_exe()?.with_file_name("maglev"))
-}
-
 /// Keeps this process, and all that it starts, to `cores` cores.
 fn pin(cores: usize) -> anyhow::Result<()> {
     let (allowed, mut chosen) = (sched_getaffinity(None)?, CpuSet::new());
@@ -107,11 +101,6 @@ fn pin(cores: usize) -> anyhow::Result<()> {
     available.take(cores).for_each(|core| chosen.set(core));
     ensure!(chosen.count() as usize == cores, "there are only {} cores", allowed.count());
     Ok(sched_setaffinity(None, &chosen)?)
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
 fn report(workload: Workload, samples: &Samples) {
