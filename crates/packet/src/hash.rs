@@ -1,7 +1,10 @@
-//! The flow hash, which every data plane and every balancer must agree on.
+//! The flow hash, which every data plane and every balancer must agree on, and the private
+//! hash that places a flow in this balancer's memory.
 
-use core::net::{IpAddr, SocketAddr};
+use core::net::SocketAddr;
 use xxhash_rust::xxh64::xxh64;
+
+use crate::{Family, Tuple};
 
 /// A service's transport, as its IP protocol number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,23 +21,82 @@ pub enum HashOn {
 }
 
 /// The hash of a flow from `client` to `service`. Its slot is this modulo the table's size.
+///
+/// It is XXH64, with seed 0, of the client's address, the service's address, the client's port,
+/// the service's port and the protocol number, in network byte order: 13 bytes for IPv4 and 37
+/// for IPv6. [`HashOn::Source`] takes the client's address alone. An IPv4-mapped address counts
+/// as IPv4.
 pub fn flow_hash(on: HashOn, protocol: Protocol, client: SocketAddr, service: SocketAddr) -> u64 {
-    let mut bytes = [0; 37];
-    let mut len = 0;
-    let mut push = |part: &[u8]| {
-        bytes[len..len + part.len()].copy_from_slice(part);
-        len += part.len();
-    };
-    for address in [client, service].iter().take(if on == HashOn::Source { 1 } else { 2 }) {
-        match address.ip().to_canonical() {
-            IpAddr::V4(ip) => push(&ip.octets()),
-            IpAddr::V6(ip) => push(&ip.octets()),
+    let tuple = Tuple::new(protocol, client, service);
+    tuple.flow_hash(on, tuple.source.family())
+}
+
+impl Tuple {
+    #[inline(always)]
+    pub(crate) fn flow_hash(&self, on: HashOn, family: Family) -> u64 {
+        match family {
+            Family::V4 => self.hash_bytes::<4, 13>(on),
+            Family::V6 => self.hash_bytes::<16, 37>(on),
         }
     }
-    if on == HashOn::FiveTuple {
-        push(&client.port().to_be_bytes());
-        push(&service.port().to_be_bytes());
-        push(&[protocol as u8]);
+
+    /// Constant lengths let the bytes stay in registers.
+    #[inline(always)]
+    fn hash_bytes<const ADDRESS: usize, const ALL: usize>(&self, on: HashOn) -> u64 {
+        let mut bytes = [0; ALL];
+        for (place, address) in [(0, self.source), (ADDRESS, self.destination)] {
+            let octets = [address.high.to_be_bytes(), address.low.to_be_bytes()];
+            bytes[place..][..ADDRESS].copy_from_slice(&octets.as_flattened()[16 - ADDRESS..]);
+        }
+        bytes[2 * ADDRESS..][..4].copy_from_slice(&self.ports().to_be_bytes());
+        bytes[ALL - 1] = self.protocol;
+        if on == HashOn::Source { xxh64(&bytes[..ADDRESS], 0) } else { xxh64(&bytes, 0) }
     }
-    xxh64(&bytes[..len], 0)
+
+    /// A hash that nobody can aim at a chosen bucket without the secret.
+    #[inline(always)]
+    pub(crate) fn key(&self, secret: u64, family: Family) -> u64 {
+        let (from, to) = (self.source, self.destination);
+        let addresses = match family {
+            Family::V4 => mix(secret, from.low << 32 | to.low & 0xffff_ffff),
+            Family::V6 => mix(mix(mix(mix(secret, to.high), to.low), from.high), from.low),
+        };
+        mix(mix(addresses, u64::from(self.ports()) << 8 | u64::from(self.protocol)), secret)
+    }
+}
+
+/// Folds `word` into `state`. eBPF has no wide multiply, which the faster library hashes need.
+#[inline(always)]
+pub(crate) const fn mix(state: u64, word: u64) -> u64 {
+    let product = (state ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ product >> 32
+}
+
+/// Maps the high half of a hash evenly onto `0..count`.
+#[inline(always)]
+pub(crate) const fn spread(hash: u64, count: u32) -> u32 {
+    (((hash >> 32) * count as u64) >> 32) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hash(on: HashOn, client: &str, service: &str) -> u64 {
+        flow_hash(on, Protocol::Tcp, client.parse().unwrap(), service.parse().unwrap())
+    }
+
+    #[test]
+    fn the_flow_hash_is_xxh64_of_the_documented_bytes() {
+        let v4 = [198, 51, 100, 7, 203, 0, 113, 1, 0x9c, 0x40, 1, 0xbb, 6];
+        for client in ["198.51.100.7:40000", "[::ffff:198.51.100.7]:40000"] {
+            assert_eq!(hash(HashOn::FiveTuple, client, "203.0.113.1:443"), xxh64(&v4, 0));
+            assert_eq!(hash(HashOn::Source, client, "203.0.113.1:443"), xxh64(&v4[..4], 0));
+        }
+        let mut v6 = [0; 37];
+        (v6[0], v6[15], v6[16], v6[31]) = (0xfd, 7, 0xfc, 1);
+        v6[32..].copy_from_slice(&v4[8..]);
+        assert_eq!(hash(HashOn::FiveTuple, "[fd00::7]:40000", "[fc00::1]:443"), xxh64(&v6, 0));
+        assert_eq!(hash(HashOn::Source, "[fd00::7]:40000", "[fc00::1]:443"), xxh64(&v6[..16], 0));
+    }
 }

@@ -1,0 +1,109 @@
+//! The agent's program, and the backend's side of [`Host`].
+#![no_std]
+#![no_main]
+
+use aya_ebpf::bindings::{
+    BPF_F_CURRENT_NETNS, BPF_F_NO_PREALLOC, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT, bpf_sock,
+};
+use aya_ebpf::helpers::{
+    bpf_redirect_neigh, bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_check_syncookie,
+};
+use aya_ebpf::macros::{btf_map, classifier, map};
+use aya_ebpf::maps::lpm_trie::{Key, LpmTrie};
+use aya_ebpf::programs::TcContext;
+use maglev_ebpf::{ScratchMap, Skb, with_scratch};
+use maglev_packet::agent::{self, Host, List};
+use maglev_packet::{Address, Family, Frame, Tuple, Verdict};
+
+#[classifier]
+pub fn maglev_agent(context: TcContext) -> i32 {
+    let mut frame = Skb::new(&context);
+    match with_scratch(&MAGLEV_SCRATCH, |scratch| agent::receive(&mut frame, &Backend, scratch)) {
+        // SAFETY: without parameters, the helper looks up the route and the neighbour itself.
+        Verdict::Forward => unsafe {
+            bpf_redirect_neigh(frame.interface(), core::ptr::null_mut(), 0, 0) as i32
+        },
+        verdict => frame.act(verdict),
+    }
+}
+
+#[map]
+static MAGLEV_LISTS: LpmTrie<[u32; 5], u8> = LpmTrie::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
+
+#[btf_map]
+static MAGLEV_SCRATCH: ScratchMap = ScratchMap::new();
+
+struct Backend;
+
+impl Host<Skb> for Backend {
+    #[inline(always)]
+    fn lists(&self, list: List, address: Address) -> bool {
+        let key = list.key(address);
+        MAGLEV_LISTS.get(Key::new(8 * size_of_val(&key) as u32, key)).is_some()
+    }
+
+    #[inline(always)]
+    fn owns(&self, frame: &mut Skb, tuple: &Tuple, ack: Option<(usize, usize)>) -> bool {
+        match tuple.source.family() {
+            Family::V4 => {
+                let [from, to] = [tuple.source, tuple.destination].map(|a| (a.low as u32).to_be());
+                owns::<3, 20>(frame, [from, to, ports(tuple)], ack)
+            }
+            Family::V6 => {
+                let [_, a, b, c, d] = List::Allowed.key(tuple.source);
+                let [_, e, f, g, h] = List::Allowed.key(tuple.destination);
+                owns::<9, 40>(frame, [a, b, c, d, e, f, g, h, ports(tuple)], ack)
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn ports(tuple: &Tuple) -> u32 {
+    (u32::from(tuple.source_port) << 16 | u32::from(tuple.destination_port)).to_be()
+}
+
+/// `key` is a `bpf_sock_tuple`, and `IP` the length of the family's header.
+#[inline(always)]
+fn owns<const WORDS: usize, const IP: usize>(
+    frame: &mut Skb,
+    mut key: [u32; WORDS],
+    ack: Option<(usize, usize)>,
+) -> bool {
+    // SAFETY: the key is as long as stated, and the socket is read only until its release.
+    unsafe {
+        let (context, len) = (frame.context().cast(), size_of_val(&key) as u32);
+        let socket = bpf_skc_lookup_tcp(
+            context,
+            key.as_mut_ptr().cast(),
+            len,
+            BPF_F_CURRENT_NETNS as u64,
+            0,
+        );
+        let Some(state) = socket.as_ref().map(|socket| socket.state) else { return false };
+        let owned = match state {
+            BPF_TCP_LISTEN => {
+                ack.and_then(|at| completes_cookie::<IP>(frame, socket, at)).is_some()
+            }
+            state => state != BPF_TCP_TIME_WAIT,
+        };
+        bpf_sk_release(socket.cast());
+        owned
+    }
+}
+
+#[inline(always)]
+fn completes_cookie<const IP: usize>(
+    frame: &mut Skb,
+    listener: *mut bpf_sock,
+    (ip_at, tcp_at): (usize, usize),
+) -> Option<()> {
+    const TCP: usize = 20;
+    let ip = frame.bytes::<IP>(ip_at)?.as_mut_ptr();
+    let tcp = frame.bytes::<TCP>(tcp_at)?.as_mut_ptr();
+    // SAFETY: both headers lie in the frame, and the helper only reads them.
+    let result = unsafe {
+        bpf_tcp_check_syncookie(listener.cast(), ip.cast(), IP as u32, tcp.cast(), TCP as u32)
+    };
+    (result == 0).then_some(())
+}

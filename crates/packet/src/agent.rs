@@ -1,0 +1,173 @@
+//! One frame through the agent on a backend: it unwraps tunnels and gives second chances.
+
+use crate::backend::Macs;
+use crate::parse::{Kind, Packet};
+use crate::tunnel::{GRE_PROTOCOL, GUE_PORT, gre, gue};
+use crate::wire::{Header, ethernet, ipv4, ipv6, tcp, udp};
+use crate::{Address, Family, Frame, Protocol, Scratch, Tuple, Verdict, chain, rewrite};
+
+/// The agent's lists of networks, which share one prefix tree.
+#[derive(Clone, Copy, Debug)]
+pub enum List {
+    /// Where tunnel packets may come from, and be passed on to.
+    Allowed = 0,
+    /// The addresses for which packets are unwrapped.
+    Services = 1,
+}
+
+impl List {
+    /// A key of the prefix tree: the list's number in 32 bits, then the address.
+    #[inline(always)]
+    pub fn key(self, address: Address) -> [u32; 5] {
+        let Address { high, low } = address;
+        [self as u32, (high >> 32) as u32, high as u32, (low >> 32) as u32, low as u32]
+            .map(u32::to_be)
+    }
+}
+
+/// What the agent asks of the backend that it runs on.
+pub trait Host<F: Frame> {
+    fn lists(&self, list: List, address: Address) -> bool;
+
+    /// Whether a socket here, other than a listener or one in TIME_WAIT, would take this TCP
+    /// flow. `ack` gives the offsets of the IP and TCP headers of a packet that may complete a
+    /// SYN cookie, which counts too.
+    fn owns(&self, frame: &mut F, tuple: &Tuple, ack: Option<(usize, usize)>) -> bool;
+}
+
+/// A tunnel's headers.
+struct Wrapper<'a> {
+    outer: &'a Packet,
+    /// The offset of the inner packet.
+    end: usize,
+}
+
+/// Decides what becomes of a frame that arrives at a backend. [`Verdict::Forward`] means that the
+/// host must route it: its outer destination is now another backend.
+#[inline(always)]
+pub fn receive<F: Frame>(frame: &mut F, host: &impl Host<F>, scratch: &mut Scratch) -> Verdict {
+    let Scratch { outer, packet, .. } = scratch;
+    if !outer.read_ip(frame, ethernet::LEN) || outer.kind != Kind::Whole {
+        return Verdict::Pass;
+    }
+    let Some(wrapper) = Wrapper::parse(frame, outer, packet) else { return Verdict::Pass };
+    if !host.lists(List::Allowed, outer.tuple.source)
+        || !host.lists(List::Services, packet.tuple.destination)
+    {
+        return Verdict::Pass;
+    }
+    let (inner, class) = (packet.family, packet.class);
+    if wrapper.pass_on(frame, host, packet).is_some() {
+        return Verdict::Forward;
+    }
+    wrapper.unwrap(frame, inner, class).map_or(Verdict::FAILED, |()| Verdict::Pass)
+}
+
+impl<'a> Wrapper<'a> {
+    /// Reads what follows the `outer` IP header, up to the end of the inner one.
+    #[inline(always)]
+    fn parse(frame: &mut impl Frame, outer: &'a Packet, packet: &mut Packet) -> Option<Self> {
+        frame.pull(outer.transport as usize + udp::LEN);
+        let at = outer.transport as usize;
+        let (inner, len) = match outer.tuple.protocol {
+            GRE_PROTOCOL => {
+                let header = frame.bytes::<{ gre::LEN }>(at)?;
+                let plain = header.get(gre::FLAGS_AND_VERSION) == 0;
+                (
+                    Family::with(Family::ether_type, header.get(gre::TYPE)).filter(|_| plain)?,
+                    gre::LEN,
+                )
+            }
+            protocol if protocol == Protocol::Udp as u8 => {
+                if frame.bytes::<{ udp::LEN }>(at)?.get(udp::PORTS) as u16 != GUE_PORT {
+                    return None;
+                }
+                frame.pull(at + gue::LEN);
+                let header = frame.bytes::<{ gue::LEN }>(at)?;
+                let words = usize::from(header.get(gue::EXTRA_WORDS));
+                let plain = words < 32 && header.get(gue::FLAGS) == 0;
+                let inner = Family::with(Family::as_payload, header.get(gue::PROTOCOL));
+                (inner.filter(|_| plain)?, gue::LEN + words * 4)
+            }
+            protocol => (Family::with(Family::as_payload, protocol)?, 0),
+        };
+        let end = at + len;
+        (packet.read_ip(frame, end) && packet.family == inner).then_some(Self { outer, end })
+    }
+
+    /// Readdresses the frame to the next backend of its chain, if the flow is not here.
+    ///
+    /// Each step uses up an address, so a chain ends; the last backend's own stack then resets
+    /// a flow that nobody has.
+    #[inline(never)]
+    fn pass_on<F: Frame>(
+        &self,
+        frame: &mut F,
+        host: &impl Host<F>,
+        packet: &mut Packet,
+    ) -> Option<()> {
+        let family = self.outer.family;
+        let at = self.outer.transport as usize + gue::LEN;
+        if self.end <= at {
+            return None;
+        }
+        let head = frame.bytes::<{ chain::HEAD_LEN }>(at)?;
+        let (count, tried) = (head.get(chain::COUNT).into(), head.get(chain::TRIED));
+        if usize::from(tried) >= count
+            || at + chain::wire_len(count, family) > self.end
+            || self.is_for_here(frame, host, packet)
+        {
+            return None;
+        }
+        let next = rewrite::get_address(frame, at + chain::wire_len(tried.into(), family), family)?;
+        if !host.lists(List::Allowed, next) {
+            return None;
+        }
+        frame.bytes::<{ chain::HEAD_LEN }>(at)?.set(chain::TRIED, tried + 1);
+        frame.bytes::<{ udp::LEN }>(self.outer.transport as usize)?.set(udp::CHECKSUM, 0);
+        rewrite::addresses(frame, ethernet::LEN, family, self.outer.tuple.destination, next)?;
+        Some(())
+    }
+
+    #[inline(never)]
+    fn is_for_here<F: Frame>(
+        &self,
+        frame: &mut F,
+        host: &impl Host<F>,
+        packet: &mut Packet,
+    ) -> bool {
+        if !packet.read(frame, self.end)
+            || !packet.tuple.is_tcp()
+            || packet.is_syn()
+            || packet.kind == Kind::LaterFragment
+        {
+            return true;
+        }
+        let is_ack = packet.tcp_flags & (tcp::ACK | tcp::RST | tcp::SYN) == tcp::ACK;
+        host.owns(frame, &packet.tuple, is_ack.then_some((self.end, packet.transport as usize)))
+    }
+
+    #[inline(always)]
+    fn unwrap(&self, frame: &mut impl Frame, inner: Family, inner_class: u8) -> Option<()> {
+        const CONGESTED: u8 = 0b11;
+        let macs = Macs::read(frame)?;
+        let change = (inner != self.outer.family).then_some(inner);
+        frame.shrink(self.end - ethernet::LEN, change)?;
+        macs.address(frame, inner)?;
+        // RFC 6040 4.2: a congestion mark made in the tunnel moves to a packet that can carry it.
+        if self.outer.class & CONGESTED == CONGESTED && inner_class & CONGESTED != 0 {
+            if inner == Family::V4 {
+                let header = frame.bytes::<{ ipv4::LEN }>(ethernet::LEN)?;
+                rewrite::set_ipv4(
+                    header,
+                    ipv4::START,
+                    header.get(ipv4::START) | u16::from(CONGESTED),
+                );
+            } else {
+                let header = frame.bytes::<{ ipv6::LEN }>(ethernet::LEN)?;
+                header.set(ipv6::START, header.get(ipv6::START) | u32::from(CONGESTED) << 20);
+            }
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,175 @@
+//! One frame through the balancer, from top to bottom.
+
+use crate::backend::Id;
+use crate::choose::Flow;
+use crate::counters::Counter;
+use crate::direct::{self, Wrapping};
+use crate::nat::Side;
+use crate::parse::{self, Kind, Packet};
+use crate::service::{Directory, Flags, Listener, Service};
+use crate::wire::ethernet;
+use crate::{Family, Frame, Reason, Tables, Verdict, fragments, nat, probe, reply};
+
+/// Where a packet belongs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    Host,
+    Backend(Id),
+    /// A NAT session, by its row.
+    FromClient(u32),
+    FromBackend(u32),
+    Refuse(Reason),
+}
+
+/// How sending a packet to its target went. Unless it is done, the frame is as it came.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Outcome {
+    Done(Verdict),
+    Refuse(Reason),
+    TooBig { room: u16 },
+}
+
+/// Working memory for one packet, which eBPF keeps off its small stack. Zeros are a valid one.
+pub struct Scratch {
+    pub(crate) packet: Packet,
+    pub(crate) outer: Packet,
+    search: nat::Search,
+}
+
+impl Scratch {
+    pub const EMPTY: Self =
+        Self { packet: Packet::EMPTY, outer: Packet::EMPTY, search: nat::Search::EMPTY };
+}
+
+/// Decides what becomes of a frame that arrives at the balancer, and rewrites it to suit.
+#[inline(always)]
+pub fn balance(frame: &mut impl Frame, tables: &impl Tables) -> Verdict {
+    let tag = frame.take_tag();
+    // Each family has its own copy of the common case. There is stack to inline only one.
+    let common = match parse::family(frame) {
+        Some(Family::V4) => common_case(frame, tables, Family::V4),
+        Some(Family::V6) => common_ipv6(frame, tables),
+        None => Some(Verdict::Pass),
+    };
+    let verdict = match common.unwrap_or_else(|| any_case(frame, tables, tag)) {
+        Verdict::Pass | Verdict::Reply if frame.set_tag(tag).is_none() => Verdict::FAILED,
+        verdict => verdict,
+    };
+    if let Verdict::Drop(reason) = verdict {
+        Counter::Dropped(reason).add_one(tables);
+    }
+    verdict
+}
+
+/// A plain packet for a direct-return service, whose flow needs no bookkeeping.
+///
+/// This makes no function call, since with the kernel's defences against speculation each would
+/// cost as much as the rest together. If it gives up, it has changed nothing that matters.
+#[inline(always)]
+fn common_case(frame: &mut impl Frame, tables: &impl Tables, family: Family) -> Option<Verdict> {
+    let packet = Packet::plain(frame, family)?;
+    let flow = Flow::of(tables, &packet).filter(|flow| !flow.service.flags().has(Flags::NAT))?;
+    let slot = flow.settled(tables).filter(|slot| slot.owner != Id::NONE)?;
+    let wrapping = Wrapping::of(tables, &flow, slot.index);
+    match direct::deliver(frame, tables, &packet, slot.owner, &wrapping) {
+        Outcome::Done(verdict) => Some(verdict),
+        _ => None,
+    }
+}
+
+#[inline(never)]
+fn common_ipv6(frame: &mut impl Frame, tables: &impl Tables) -> Option<Verdict> {
+    common_case(frame, tables, Family::V6)
+}
+
+#[inline(never)]
+fn any_case(frame: &mut impl Frame, tables: &impl Tables, tag: u16) -> Verdict {
+    tables.with_scratch(|scratch| {
+        scratch.packet.vlan = tag;
+        if !scratch.packet.read(frame, ethernet::LEN) {
+            return Verdict::Pass;
+        }
+        let packet = &scratch.packet;
+        let target = match packet.kind {
+            Kind::Ping => return ping(frame, tables, packet),
+            Kind::LaterFragment => later_fragment(tables, packet),
+            _ => target(frame, tables, packet, &mut scratch.search),
+        };
+        if packet.kind == Kind::FirstFragment {
+            fragments::remember(tables, packet, target);
+        }
+        let sent = match target {
+            Target::Backend(id) => deliver(frame, tables, packet, id),
+            Target::FromClient(row) => nat::translate(frame, tables, packet, row, Side::Client),
+            Target::FromBackend(row) => nat::translate(frame, tables, packet, row, Side::Backend),
+            Target::Refuse(reason) => Outcome::Refuse(reason),
+            Target::Host => return probe::receive(frame, tables, packet),
+        };
+        match sent {
+            Outcome::Done(verdict) => verdict,
+            Outcome::Refuse(reason) => reply::refuse(frame, tables, packet, reason),
+            Outcome::TooBig { room } => reply::too_big(frame, tables, packet, room.into()),
+        }
+    })
+}
+
+#[inline(never)]
+fn target(
+    frame: &mut impl Frame,
+    tables: &impl Tables,
+    packet: &Packet,
+    search: &mut nat::Search,
+) -> Target {
+    match &Flow::of(tables, packet) {
+        None => nat::from_backend(frame, tables, packet),
+        Some(flow) if flow.service.flags().has(Flags::NAT) => {
+            nat::from_client(frame, tables, flow, search)
+        }
+        Some(flow) => match flow.backend(tables) {
+            Id::NONE => Target::Refuse(Reason::NoBackend),
+            id => Target::Backend(id),
+        },
+    }
+}
+
+#[inline(never)]
+fn deliver(frame: &mut impl Frame, tables: &impl Tables, packet: &Packet, id: Id) -> Outcome {
+    let mut wrapping = Wrapping::PLAIN;
+    wrap_as_its_flow(tables, packet, &mut wrapping);
+    direct::deliver(frame, tables, packet, id, &wrapping)
+}
+
+#[inline(never)]
+fn wrap_as_its_flow<'a>(tables: &'a impl Tables, packet: &'a Packet, wrapping: &mut Wrapping<'a>) {
+    if packet.kind != Kind::LaterFragment
+        && let Some(flow) = Flow::of(tables, packet)
+    {
+        *wrapping = Wrapping::of(tables, &flow, flow.slot_apart(tables).index);
+    }
+}
+
+/// The flags of `packet`'s destination, if it has any service.
+#[inline(always)]
+fn service_address(tables: &impl Tables, packet: &Packet) -> Option<Flags> {
+    let listener = Listener::of_address(packet.tuple.destination);
+    Directory::published(tables.root()?).get(tables, &listener).map(Service::flags)
+}
+
+#[inline(never)]
+fn ping(frame: &mut impl Frame, tables: &impl Tables, packet: &Packet) -> Verdict {
+    match service_address(tables, packet) {
+        Some(flags) if !flags.has(Flags::LOCAL) => reply::echo(frame, packet),
+        _ => Verdict::Pass,
+    }
+}
+
+#[inline(never)]
+fn later_fragment(tables: &impl Tables, packet: &Packet) -> Target {
+    fragments::recall(tables, packet).unwrap_or_else(|| {
+        // It may belong to the host's own traffic, so it is counted but left to the host.
+        if service_address(tables, packet).is_some() {
+            Counter::Dropped(Reason::FragmentOutOfOrder).add_one(tables);
+        }
+        Target::Host
+    })
+}

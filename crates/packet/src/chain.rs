@@ -1,0 +1,93 @@
+//! Second chance: the other backends that may hold a flow, carried in its packets.
+//!
+//! A service's chains lie beside its table, two words a slot. On the wire a chain follows the
+//! fixed part of the GUE header, as private data that Linux's own GUE skips:
+//!
+//! | Bytes | |
+//! |---|---|
+//! | 1 | how many addresses follow |
+//! | 1 | how many of them were tried |
+//! | 2 | zero |
+//! | 4 or 16 each | the addresses, of the outer header's family |
+
+use crate::access::steps;
+use crate::backend::{Backend, Id};
+use crate::tables::{Row, Word};
+use crate::wire::{Field, Header};
+use crate::{Family, Frame, Tables, rewrite};
+
+/// The most backends in a chain: GUE has room for seven IPv6 addresses.
+pub const MAX_LEN: usize = 7;
+pub const WORDS_PER_SLOT: usize = 2;
+
+pub(crate) const HEAD_LEN: usize = 4;
+pub(crate) const COUNT: Field<u8, 0> = Field::AT;
+pub(crate) const TRIED: Field<u8, 1> = Field::AT;
+const ZERO: Field<u16, 2> = Field::AT;
+
+/// The words for a chain of the first [`MAX_LEN`] of `ids`, which must all be of one family:
+/// a count, then the ids.
+pub fn pack(ids: &[Id]) -> [u64; WORDS_PER_SLOT] {
+    let ids = &ids[..ids.len().min(MAX_LEN)];
+    let mut all = [Id(ids.len() as u16)].into_iter().chain(ids.iter().copied());
+    [(); WORDS_PER_SLOT].map(|()| Id::pack(all.by_ref().take(4)))
+}
+
+/// One slot's chain.
+#[derive(Clone, Copy)]
+pub struct Chain<'a>(Option<&'a Row<WORDS_PER_SLOT>>);
+
+impl<'a> Chain<'a> {
+    pub(crate) const EMPTY: Self = Self(None);
+
+    /// The chain of `slot` among those that start at arena row `start`.
+    #[inline(always)]
+    pub fn of(tables: &'a impl Tables, start: u32, slot: u32) -> Self {
+        Self(tables.arena_pair(start, slot).filter(|words| words[0].get() != 0))
+    }
+
+    pub fn ids(self) -> impl Iterator<Item = Id> {
+        self.0.into_iter().flat_map(|words| (0..len(words)).map(|n| id(words, n)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn wire_len(self, family: Family) -> usize {
+        self.0.map_or(0, |words| wire_len(len(words), family))
+    }
+
+    #[inline(always)]
+    pub(crate) fn write(
+        self,
+        frame: &mut impl Frame,
+        tables: &impl Tables,
+        at: usize,
+        family: Family,
+    ) -> Option<()> {
+        let Some(words) = self.0 else { return Some(()) };
+        let head = frame.bytes::<HEAD_LEN>(at)?;
+        head.set(COUNT, len(words) as u8);
+        head.set(TRIED, 0);
+        head.set(ZERO, 0);
+        for n in steps(MAX_LEN).take_while(|&n| n < len(words)) {
+            let address = Backend::get(tables, id(words, n))?.address();
+            rewrite::put_address(frame, at + wire_len(n, family), family, address)?;
+        }
+        Some(())
+    }
+}
+
+#[inline(always)]
+fn len(words: &Row<WORDS_PER_SLOT>) -> usize {
+    words[0].get() as usize & MAX_LEN
+}
+
+#[inline(always)]
+fn id(words: &Row<WORDS_PER_SLOT>, n: usize) -> Id {
+    Id::unpack(words[(n + 1) / 4 % WORDS_PER_SLOT].get(), n as u32 + 1)
+}
+
+/// The bytes that a chain of `count` addresses takes in a packet.
+#[inline(always)]
+pub const fn wire_len(count: usize, family: Family) -> usize {
+    HEAD_LEN + count * family.address_len()
+}

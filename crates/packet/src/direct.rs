@@ -1,0 +1,62 @@
+//! Sends a packet to a backend that answers the client itself.
+
+use crate::backend::{Backend, Id, Keeps, Macs};
+use crate::balance::Outcome;
+use crate::chain::Chain;
+use crate::choose::Flow;
+use crate::counters::{self, Traffic};
+use crate::parse::Packet;
+use crate::service::Service;
+use crate::tunnel::{self, Outer};
+use crate::{Frame, Reason, Tables, Verdict};
+
+/// What a packet's flow adds to the wrapping that its backend asks for.
+pub(crate) struct Wrapping<'a> {
+    /// For its source addresses.
+    pub service: Option<Service<'a>>,
+    /// Differs between flows, so that links and receive queues share them out.
+    pub entropy: u32,
+    pub chain: Chain<'a>,
+}
+
+impl<'a> Wrapping<'a> {
+    pub const PLAIN: Self = Self { service: None, entropy: 0, chain: Chain::EMPTY };
+
+    #[inline(always)]
+    pub fn of(tables: &'a impl Tables, flow: &Flow<'a>, slot: u32) -> Self {
+        let chain = match flow.service.chains() {
+            start @ 1.. if !flow.packet.is_syn() => Chain::of(tables, start, slot),
+            _ => Chain::EMPTY,
+        };
+        Self { service: Some(flow.service), entropy: (flow.key >> 16) as u32, chain }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn deliver(
+    frame: &mut impl Frame,
+    tables: &impl Tables,
+    packet: &Packet,
+    id: Id,
+    wrapping: &Wrapping,
+) -> Outcome {
+    let Some(backend) = Backend::get(tables, id) else { return Outcome::Done(Verdict::FAILED) };
+    if backend.keeps() == Keeps::Nothing {
+        return Outcome::Refuse(Reason::UnknownFlow);
+    }
+    let hop = backend.hop();
+    if hop.interface == 0 {
+        return Outcome::Done(Verdict::Drop(Reason::NoNextHop));
+    }
+    // Two balancers on one switch would otherwise pass such a frame to each other for ever.
+    if Macs::read(frame).is_none_or(|macs| macs.destination == hop.macs.destination) {
+        return Outcome::Done(Verdict::Drop(Reason::Flooded));
+    }
+    let outer = Outer::new(backend, wrapping);
+    let room = hop.mtu.saturating_sub(outer.overhead as u16);
+    if packet.wire_length(frame) > room.into() {
+        return Outcome::TooBig { room };
+    }
+    counters::carried(tables, id, Traffic::BytesIn, packet.length, packet.is_syn());
+    Outcome::Done(tunnel::send(frame, tables, packet, &outer).unwrap_or(Verdict::FAILED))
+}

@@ -1,0 +1,238 @@
+//! Follows a TCP connection from both sides, far enough to know when its port is free.
+//!
+//! A FIN or a reset counts only once it agrees with what the *other* side has acknowledged.
+//! Someone who forges packets from one side cannot move that.
+
+use super::session::{Phase, Session, Side};
+use crate::access::{opaque, steps};
+use crate::parse::Packet;
+use crate::tables::{Bits, HIGH, LOW, Word};
+use crate::wire::{Field, Header, Sum, tcp};
+use crate::{Change, Frame};
+
+/// How far past the last acknowledgement a sequence number is taken to be in the window.
+const WINDOW: u32 = 1 << 16;
+
+// A side's word: the last number that it acknowledged, and the number after its SYN, its FIN or
+// its reset, whichever came last.
+const ACKNOWLEDGED: Bits = LOW;
+const END: Bits = HIGH;
+
+// The notes: flags for each side, and the client's last timestamp. Both sides write them, but
+// only at the start and the end, where a lost flag means no more than a longer wait.
+const ANSWERED: u64 = 1;
+const SENT_FIN: u64 = 2;
+const SENT_RESET: u64 = 4;
+const FINISHED: u64 = 8;
+const HAS_TIMESTAMP: u64 = 1 << 16;
+/// The backend closed first, so it is the one in TIME_WAIT.
+const BACKEND_WAITS: u64 = 1 << 17;
+const TIMESTAMP: Bits = HIGH;
+
+#[inline(always)]
+const fn flag(side: Side, flags: u64) -> u64 {
+    flags << (8 * side as u32)
+}
+
+/// Starts following a connection from its SYN.
+#[inline(always)]
+pub fn begin(session: Session, syn: &Packet) {
+    session.tcp(Side::Client).set(END.put(syn.sequence));
+    session.tcp(Side::Backend).set(0);
+    session.notes().set(0);
+}
+
+#[inline(always)]
+pub fn is_same_syn(session: Session, syn: &Packet) -> bool {
+    END.of(session.tcp(Side::Client).get()) == u64::from(syn.sequence)
+}
+
+/// Notes a packet from `side`, and returns the phase that the connection is now in.
+#[inline(always)]
+pub fn observe(
+    frame: &mut impl Frame,
+    session: Session,
+    packet: &Packet,
+    side: Side,
+    phase: Phase,
+) -> Phase {
+    let (mut own, other) = (session.tcp(side).get(), session.tcp(side.other()).get());
+    if packet.has(tcp::ACK) && !packet.has(tcp::RST) {
+        own = ACKNOWLEDGED.replace(own, packet.acknowledged);
+        session.tcp(side).set(own);
+    }
+    let before = session.notes().get();
+    if phase == Phase::Opening {
+        let answered = before & flag(Side::Backend, ANSWERED) != 0;
+        match side {
+            Side::Backend if packet.has(tcp::RST) => return Phase::Closed,
+            Side::Backend if packet.has(tcp::SYN) => {
+                session.tcp(side).set(END.replace(own, packet.sequence_end()));
+                session.notes().set(before | flag(side, ANSWERED));
+                return phase;
+            }
+            Side::Client if packet.has(tcp::RST) => {
+                let valid = answered && is_near(ACKNOWLEDGED.of(other), packet.sequence.into());
+                return if valid { Phase::Closed } else { phase };
+            }
+            Side::Client if answered && is_near(END.of(other), ACKNOWLEDGED.of(own)) => {}
+            _ => return phase,
+        }
+    } else if !packet.has(tcp::FIN | tcp::RST) && before & !flag(Side::Backend, ANSWERED) == 0 {
+        return phase;
+    }
+    conclude(frame, session, packet, side, phase == Phase::Closed)
+}
+
+/// Follows the end of a connection.
+#[inline(never)]
+fn conclude(
+    frame: &mut impl Frame,
+    session: Session,
+    packet: &Packet,
+    side: Side,
+    closed: bool,
+) -> Phase {
+    let (mut own, other) = (session.tcp(side).get(), session.tcp(side.other()).get());
+    let before = session.notes().get();
+    let has = |notes: u64, side, flags| notes & flag(side, flags) != 0;
+    // A side that goes on talking did not mean its reset.
+    let mut notes = before & !flag(side, SENT_RESET);
+    if packet.has(tcp::RST) {
+        own = END.replace(own, packet.sequence);
+        notes |= flag(side, SENT_RESET);
+    } else if packet.has(tcp::FIN) && !has(notes, side, FINISHED) {
+        own = END.replace(own, packet.sequence_end());
+        notes |= flag(side, SENT_FIN);
+        // The two FINs may cross, and then both sides wait.
+        if side == Side::Backend && !has(notes, Side::Client, FINISHED) {
+            notes |= BACKEND_WAITS;
+        }
+    }
+    if has(notes, side.other(), SENT_FIN) && ACKNOWLEDGED.of(own) == END.of(other) {
+        notes |= flag(side.other(), FINISHED);
+    }
+    if side == Side::Client
+        && notes & (flag(side, SENT_FIN) | BACKEND_WAITS) != 0
+        && let Some(timestamp) = timestamp(frame, packet)
+    {
+        notes = TIMESTAMP.replace(notes | HAS_TIMESTAMP, timestamp);
+    }
+    session.tcp(side).set(own);
+    if notes != before {
+        session.notes().set(notes);
+    }
+
+    let reset = has(notes, side, SENT_RESET) && is_near(ACKNOWLEDGED.of(other), END.of(own))
+        || has(notes, side.other(), SENT_RESET) && is_near(ACKNOWLEDGED.of(own), END.of(other));
+    // Only the side that seemed to reset can show that it is still there.
+    let revived = has(before, side, SENT_RESET) && !packet.has(tcp::RST);
+    match (has(notes, side, FINISHED), has(notes, side.other(), FINISHED)) {
+        _ if reset || closed && !revived => Phase::Closed,
+        (true, true) => Phase::Closed,
+        (false, false) => Phase::Established,
+        _ => Phase::Closing,
+    }
+}
+
+/// Whether `number` is `start` or a little after it.
+#[inline(always)]
+fn is_near(start: u64, number: u64) -> bool {
+    (number as u32).wrapping_sub(start as u32) < WINDOW
+}
+
+/// What a backend would make of a SYN on the port of a closed connection.
+pub enum Reuse {
+    Accepted,
+    WithoutTimestamps,
+    Refused,
+}
+
+/// What decides whether a backend in TIME_WAIT takes a SYN.
+pub struct Syn {
+    sequence: u32,
+    timestamp: u32,
+    has_timestamp: bool,
+}
+
+impl Syn {
+    pub const EMPTY: Self = Self { sequence: 0, timestamp: 0, has_timestamp: false };
+
+    #[inline(always)]
+    pub fn read(&mut self, frame: &mut impl Frame, packet: &Packet) {
+        let timestamp = timestamp(frame, packet);
+        self.sequence = packet.sequence;
+        (self.has_timestamp, self.timestamp) = (timestamp.is_some(), timestamp.unwrap_or(0));
+    }
+
+    /// RFC 6191 2: where both connections have timestamps the new one must be later, and
+    /// otherwise the sequence number must. Two clients' clocks have nothing in common, but
+    /// sequence numbers are random, so among a few ports there is one that suits.
+    #[inline(always)]
+    pub fn reuse(&self, closed: Session) -> Reuse {
+        let notes = closed.notes().get();
+        let is_later = |new: u32, old: u64| new.wrapping_sub(old as u32).cast_signed() > 0;
+        let later_sequence =
+            is_later(self.sequence, ACKNOWLEDGED.of(closed.tcp(Side::Backend).get()));
+        let by_timestamps = self.has_timestamp && notes & HAS_TIMESTAMP != 0;
+        if notes & BACKEND_WAITS == 0
+            || by_timestamps && is_later(self.timestamp, TIMESTAMP.of(notes))
+        {
+            Reuse::Accepted
+        } else if !later_sequence {
+            Reuse::Refused
+        } else if by_timestamps {
+            Reuse::WithoutTimestamps
+        } else {
+            Reuse::Accepted
+        }
+    }
+}
+
+const NO_OPERATION: u8 = 1;
+const PADDING: u64 = u64::from_be_bytes([NO_OPERATION; 8]);
+const TIMESTAMPS: u8 = 8;
+const TIMESTAMPS_LEN: usize = 10;
+/// The most options, padding included, that are looked through.
+const MAX_OPTIONS: usize = 10;
+
+/// The offset of the timestamps option (RFC 7323 3.2), or 0.
+#[inline(never)]
+fn find_timestamps(frame: &mut impl Frame, packet: &Packet) -> usize {
+    let (mut at, end) = (packet.transport as usize + tcp::LEN, packet.payload as usize);
+    frame.pull(end);
+    for _ in steps(MAX_OPTIONS) {
+        match frame.bytes::<2>(at).map(|option| *option) {
+            _ if at + TIMESTAMPS_LEN > end => break,
+            Some([TIMESTAMPS, _]) => return at,
+            Some([NO_OPERATION, _]) => at += 1,
+            Some([1..=u8::MAX, len]) => at += usize::from(len),
+            _ => break,
+        }
+    }
+    0
+}
+
+#[inline(always)]
+fn timestamp(frame: &mut impl Frame, packet: &Packet) -> Option<u32> {
+    let at = find_timestamps(frame, packet);
+    let option = frame.bytes::<TIMESTAMPS_LEN>(at);
+    let value = opaque(option.map_or(0, |option| option.get(Field::<u32, 2>::AT)) as usize);
+    (at != 0).then_some(value as u32)
+}
+
+/// Turns a SYN's timestamps option into padding, so that the connection goes without.
+#[inline(never)]
+pub fn hide_timestamps(frame: &mut impl Frame, packet: &Packet) -> Option<()> {
+    let at = Some(find_timestamps(frame, packet)).filter(|&at| at != 0)?;
+    let option = frame.bytes::<TIMESTAMPS_LEN>(at)?;
+    let sum = Sum::default()
+        .replace(option.get(Field::<u16, 0>::AT), PADDING as u16)
+        .replace(option.get(Field::<u32, 2>::AT), PADDING as u32)
+        .replace(option.get(Field::<u32, 6>::AT), PADDING as u32);
+    option.set(Field::<u16, 0>::AT, PADDING as u16);
+    option.set(Field::<u64, 2>::AT, PADDING);
+    let body = if at % 2 == 0 { sum.fold() } else { sum.fold().swap_bytes() };
+    let change = Change { pseudo_header: 0, body, family: packet.family, optional: false };
+    frame.patch_checksum(packet.transport as usize + tcp::CHECKSUM.offset(), &change)
+}

@@ -1,0 +1,189 @@
+//! Turns a packet into the answer to it: a reset, an ICMP error or an echo reply.
+
+use crate::access::steps;
+use crate::backend::Macs;
+use crate::counters::{self, Counter};
+use crate::parse::{Kind, Packet};
+use crate::rewrite::{self, Ip, TTL};
+use crate::wire::{Field, Header, Sum, ethernet, icmp, ipv4, ipv6, tcp, udp};
+use crate::{Change, Family, Frame, Reason, Room, Tables, Verdict};
+
+/// How many bytes of a long packet an ICMP error quotes.
+const QUOTED: usize = 128;
+
+/// Tells the sender that nobody takes this packet.
+#[inline(never)]
+pub(crate) fn refuse(
+    frame: &mut impl Frame,
+    tables: &impl Tables,
+    packet: &Packet,
+    reason: Reason,
+) -> Verdict {
+    let answered = match packet.tuple.is_tcp() {
+        // Ports free up, so a SYN is left to be resent.
+        _ if reason == Reason::NoSourcePort || !may_answer(packet) => None,
+        true => reset(frame, packet),
+        false => error(frame, tables, packet, packet.family.pick(0x0303, 0x0104), 0),
+    };
+    conclude(tables, answered, reason)
+}
+
+/// Tells the sender that only `room` bytes fit (RFC 1191, RFC 8201).
+#[inline(never)]
+pub(crate) fn too_big(
+    frame: &mut impl Frame,
+    tables: &impl Tables,
+    packet: &Packet,
+    room: u32,
+) -> Verdict {
+    if !packet.whole_only {
+        return Verdict::Drop(Reason::CannotFragment);
+    }
+    let kind = packet.family.pick(0x0304, 0x0200);
+    let answered = if may_answer(packet) { error(frame, tables, packet, kind, room) } else { None };
+    conclude(tables, answered, Reason::TooBig)
+}
+
+/// The packet is lost to its backend whether or not it was answered, and is counted once.
+#[inline(always)]
+fn conclude(tables: &impl Tables, answered: Option<()>, reason: Reason) -> Verdict {
+    if answered.is_none() {
+        return Verdict::Drop(reason);
+    }
+    Counter::Dropped(reason).add_one(tables);
+    Verdict::Reply
+}
+
+/// RFC 1122 3.2.2 and RFC 9293 3.5.2.
+#[inline(always)]
+fn may_answer(packet: &Packet) -> bool {
+    matches!(packet.kind, Kind::Whole | Kind::FirstFragment)
+        && !packet.has(tcp::RST)
+        && packet.tuple.source.is_unicast()
+}
+
+#[inline(always)]
+fn header_back(packet: &Packet, protocol: u8, length: usize) -> Ip {
+    let (source, destination) = (packet.tuple.destination, packet.tuple.source);
+    Ip { source, destination, protocol, length: length as u16, class: 0, label: 0, id: None }
+}
+
+#[inline(always)]
+fn pseudo_header(packet: &Packet, protocol: u8, length: usize) -> Sum {
+    let sum = Sum::default().add_address(packet.tuple.source).add_address(packet.tuple.destination);
+    sum.add(protocol).add(length as u32)
+}
+
+/// RFC 9293 3.10.7.1.
+#[inline(always)]
+fn reset(frame: &mut impl Frame, packet: &Packet) -> Option<()> {
+    let (family, protocol) = (packet.family, packet.tuple.protocol);
+    let at = ethernet::LEN + family.header_len();
+    // An offloaded checksum is tied to where the TCP header lies, so that must not move.
+    if packet.transport as usize != at {
+        return None;
+    }
+    let (sequence, acknowledged, flags) = match packet.has(tcp::ACK) {
+        true => (packet.acknowledged, 0, tcp::RST),
+        false => (0, packet.sequence_end(), tcp::RST | tcp::ACK),
+    };
+    let (ports, flags) = (packet.tuple.reversed().ports(), u16::from_be_bytes([5 << 4, flags]));
+    frame.truncate(at + tcp::LEN)?;
+    Macs::read(frame)?.swapped().address(frame, family)?;
+    header_back(packet, protocol, family.header_len() + tcp::LEN).write(frame, family)?;
+    let header = frame.bytes::<{ tcp::LEN }>(at)?;
+    header.set(tcp::PORTS, ports);
+    header.set(tcp::SEQUENCE, sequence);
+    header.set(tcp::ACKNOWLEDGED, acknowledged);
+    header.set(tcp::OFFSET_AND_FLAGS, flags);
+    header.set(tcp::WINDOW, 0);
+    header.set(tcp::URGENT, 0);
+    // The checksum of nothing. Patching it gives what the frame needs, offloaded or not.
+    header.set(tcp::CHECKSUM, 0xffff);
+    let change = Change {
+        pseudo_header: pseudo_header(packet, protocol, tcp::LEN).fold(),
+        body: Sum::default().add(ports).add(sequence).add(acknowledged).add(flags).fold(),
+        family,
+        optional: false,
+    };
+    frame.patch_checksum(at + tcp::CHECKSUM.offset(), &change)
+}
+
+#[inline(never)]
+fn error(
+    frame: &mut impl Frame,
+    tables: &impl Tables,
+    packet: &Packet,
+    type_and_code: u16,
+    detail: u32,
+) -> Option<()> {
+    let family = packet.family;
+    let ip_len = packet.transport as usize - ethernet::LEN;
+    let quoted = if packet.length as usize > QUOTED { QUOTED } else { ip_len + udp::LEN };
+    let checksum_at = ip_len + rewrite::checksum_offset(&packet.tuple);
+    if checksum_at >= quoted.min(QUOTED) || !counters::may_send_error(tables) {
+        return None;
+    }
+    let macs = Macs::read(frame)?;
+    frame.truncate(ethernet::LEN + quoted)?;
+
+    // The quoted packet may still ask the network card to fill in its checksum, which would spoil
+    // ours. A cut packet's checksum means nothing, so give it the one value that filling in keeps.
+    frame.bytes::<2>(ethernet::LEN + checksum_at)?.fill(0);
+    let steady = (!sum(frame, ethernet::LEN + ip_len)).rotate_right(1);
+    frame.bytes::<2>(ethernet::LEN + checksum_at)?.set(Field::<_, 0>::AT, steady);
+
+    let length = icmp::LEN + quoted;
+    let start = family.pick(Sum::default(), pseudo_header(packet, family.icmp(), length));
+    let checksum = !start.add(sum(frame, ethernet::LEN)).add(type_and_code).add(detail).fold();
+    frame.grow(family.header_len() + icmp::LEN, Room::Plain)?;
+    macs.swapped().address(frame, family)?;
+    header_back(packet, family.icmp(), family.header_len() + length).write(frame, family)?;
+    let header = frame.bytes::<{ icmp::LEN }>(ethernet::LEN + family.header_len())?;
+    header.set(icmp::TYPE_AND_CODE, type_and_code);
+    header.set(icmp::CHECKSUM, checksum);
+    header.set(icmp::DETAIL, detail);
+    Some(())
+}
+
+/// The sum from `at` to the end of a frame that was cut to whole words, [`QUOTED`] bytes at most.
+#[inline(never)]
+fn sum(frame: &mut impl Frame, at: usize) -> u16 {
+    let words = steps(QUOTED / 4)
+        .map_while(|n| Some(frame.bytes::<4>(at + n * 4)?.get(Field::<u32, 0>::AT)));
+    words.fold(Sum::default(), Sum::add).fold()
+}
+
+/// Answers a ping.
+#[inline(always)]
+pub(crate) fn echo(frame: &mut impl Frame, packet: &Packet) -> Verdict {
+    if !packet.tuple.source.is_unicast() {
+        return Verdict::Pass;
+    }
+    turn_round(frame, packet).map_or(Verdict::FAILED, |()| Verdict::Reply)
+}
+
+#[inline(always)]
+fn turn_round(frame: &mut impl Frame, packet: &Packet) -> Option<()> {
+    let (family, at) = (packet.family, packet.transport as usize);
+    Macs::read(frame)?.swapped().address(frame, family)?;
+    rewrite::addresses(
+        frame,
+        ethernet::LEN,
+        family,
+        packet.tuple.destination,
+        packet.tuple.source,
+    )?;
+    if family == Family::V4 {
+        let ttl_and_protocol = u16::from_be_bytes([TTL, family.icmp()]);
+        rewrite::set_ipv4(frame.bytes(ethernet::LEN)?, ipv4::TTL_AND_PROTOCOL, ttl_and_protocol);
+    } else {
+        frame.bytes::<{ ipv6::LEN }>(ethernet::LEN)?.set(ipv6::HOP_LIMIT, TTL);
+    }
+    let header = frame.bytes::<{ icmp::LEN }>(at)?;
+    let reply = family.pick(0, 129 << 8);
+    let body = Sum::default().replace(header.get(icmp::TYPE_AND_CODE), reply).fold();
+    header.set(icmp::TYPE_AND_CODE, reply);
+    let change = Change { pseudo_header: 0, body, family, optional: false };
+    frame.patch_checksum(at + icmp::CHECKSUM.offset(), &change)
+}

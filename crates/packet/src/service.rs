@@ -1,0 +1,267 @@
+//! The directory of services, and each service's table.
+//!
+//! A directory is an open-addressed hash table in the arena. Neither it nor a table changes once
+//! published: the daemon writes new ones and swaps one word, so a packet sees one snapshot.
+
+use core::sync::atomic::Ordering::Release;
+
+use crate::access::steps;
+use crate::backend::Id;
+use crate::hash::{mix, spread};
+use crate::tables::{Bits, HIGH, LOW, Map, Root, Row, Word};
+use crate::{Address, Family, HashOn, Tables, Tuple};
+
+const MAX_PROBES: u32 = 8;
+
+/// What a service listens on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Listener {
+    pub address: Address,
+    /// 0 for all ports.
+    pub port: u16,
+    /// 0 for the entry that only says that the address has services.
+    pub protocol: u8,
+}
+
+impl Listener {
+    const PORT: Bits = Bits::new(0, 16);
+    const PROTOCOL: Bits = Bits::new(16, 8);
+    const USED: Bits = Bits::new(24, 1);
+
+    #[inline(always)]
+    pub const fn of_address(address: Address) -> Self {
+        Self { address, port: 0, protocol: 0 }
+    }
+
+    /// All but the address, in 32 bits that are never 0.
+    #[inline(always)]
+    pub(crate) fn pack(&self) -> u64 {
+        Self::PORT.put(self.port) | Self::PROTOCOL.put(self.protocol) | Self::USED.put(true)
+    }
+
+    #[inline(always)]
+    pub(crate) fn unpack(address: Address, word: u64) -> Self {
+        Self { address, port: Self::PORT.of(word) as u16, protocol: Self::PROTOCOL.of(word) as u8 }
+    }
+}
+
+/// A service's options, and the arena rows at which its parts start (0 for none).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub flags: Flags,
+    pub table: u32,
+    pub table_size: u32,
+    pub history: u32,
+    /// In seconds.
+    pub idle_timeout: u32,
+    /// Source addresses, two words each: first the IPv4 ones, then the IPv6 ones.
+    pub sources: u32,
+    pub source_counts: [u16; 2],
+    pub chains: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags(u8);
+
+impl Flags {
+    pub const TRACKING: Self = Self(1);
+    pub const HASH_ON_SOURCE: Self = Self(2);
+    pub const NAT: Self = Self(4);
+    pub const PRESERVE_CLIENT: Self = Self(8);
+    /// The host holds the address, and answers pings to it.
+    pub const LOCAL: Self = Self(16);
+    /// No source address is the host's, so NAT may use the host's ports too.
+    pub const OWN_SOURCES: Self = Self(32);
+
+    #[must_use]
+    pub const fn with(self, flag: Self, on: bool) -> Self {
+        Self(if on { self.0 | flag.0 } else { self.0 & !flag.0 })
+    }
+
+    #[inline(always)]
+    pub const fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+}
+
+/// An entry of the directory.
+#[derive(Clone, Copy)]
+pub struct Service<'a>(&'a Row<8>);
+
+impl Service<'_> {
+    const ADDRESS: usize = 0;
+    const KEY_AND_FLAGS: usize = 2;
+    const TABLE: usize = 3;
+    const HISTORY_AND_TIMEOUT: usize = 4;
+    const SOURCES: usize = 5;
+    const CHAINS: usize = 6;
+    const V4_SOURCES: Bits = Bits::new(32, 16);
+    const V6_SOURCES: Bits = Bits::new(48, 16);
+
+    fn write(self, listener: &Listener, settings: &Settings) {
+        let [v4, v6] = settings.source_counts;
+        listener.address.store(self.0, Self::ADDRESS);
+        self.0[Self::KEY_AND_FLAGS].set(listener.pack() | HIGH.put(settings.flags.0));
+        self.0[Self::TABLE].set(LOW.put(settings.table) | HIGH.put(settings.table_size));
+        self.0[Self::HISTORY_AND_TIMEOUT]
+            .set(LOW.put(settings.history) | HIGH.put(settings.idle_timeout));
+        self.0[Self::SOURCES]
+            .set(LOW.put(settings.sources) | Self::V4_SOURCES.put(v4) | Self::V6_SOURCES.put(v6));
+        self.0[Self::CHAINS].set(settings.chains.into());
+    }
+
+    pub fn listener(self) -> Listener {
+        Listener::unpack(Address::load(self.0, Self::ADDRESS), self.0[Self::KEY_AND_FLAGS].get())
+    }
+
+    pub fn settings(self) -> Settings {
+        let table = self.0[Self::TABLE].get();
+        Settings {
+            flags: self.flags(),
+            table: LOW.of(table) as u32,
+            table_size: HIGH.of(table) as u32,
+            history: self.history(),
+            idle_timeout: self.idle_timeout(),
+            sources: LOW.of(self.0[Self::SOURCES].get()) as u32,
+            source_counts: [Family::V4, Family::V6].map(|of| self.source_count(of) as u16),
+            chains: self.chains(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn flags(self) -> Flags {
+        Flags(HIGH.of(self.0[Self::KEY_AND_FLAGS].get()) as u8)
+    }
+
+    #[inline(always)]
+    pub(crate) fn history(self) -> u32 {
+        LOW.of(self.0[Self::HISTORY_AND_TIMEOUT].get()) as u32
+    }
+
+    #[inline(always)]
+    pub(crate) fn idle_timeout(self) -> u32 {
+        HIGH.of(self.0[Self::HISTORY_AND_TIMEOUT].get()) as u32
+    }
+
+    #[inline(always)]
+    pub(crate) fn chains(self) -> u32 {
+        self.0[Self::CHAINS].get() as u32
+    }
+
+    #[inline(always)]
+    pub(crate) fn source_count(self, family: Family) -> u32 {
+        let word = self.0[Self::SOURCES].get();
+        family.pick(Self::V4_SOURCES.of(word), Self::V6_SOURCES.of(word)) as u32
+    }
+
+    /// The `n`th source address of `family`, going round, if the service lists any.
+    #[inline(always)]
+    pub(crate) fn source(self, tables: &impl Tables, family: Family, n: u32) -> Option<&Row<2>> {
+        let first = family.pick(0, self.source_count(Family::V4));
+        let start = LOW.of(self.0[Self::SOURCES].get()) as u32;
+        tables.arena_pair(start, first + n.checked_rem(self.source_count(family))?)
+    }
+
+    /// The slot of a flow, and who owns it.
+    #[inline(always)]
+    pub(crate) fn slot(self, tables: &impl Tables, tuple: &Tuple, family: Family) -> Slot {
+        let by_source = self.flags().has(Flags::HASH_ON_SOURCE);
+        let hash =
+            tuple.flow_hash(if by_source { HashOn::Source } else { HashOn::FiveTuple }, family);
+        let table = self.0[Self::TABLE].get();
+        let index = hash.checked_rem(HIGH.of(table)).unwrap_or(0) as u32;
+        Slot { index, owner: owner(tables, LOW.of(table) as u32, index) }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slot {
+    pub index: u32,
+    pub owner: Id,
+}
+
+/// How many owners a word of a table holds.
+pub const SLOTS_PER_WORD: usize = 4;
+
+/// The owner of `slot` in the table at arena row `table`.
+#[inline(always)]
+pub fn owner(tables: &impl Tables, table: u32, slot: u32) -> Id {
+    let word = tables.arena_word(table, slot / SLOTS_PER_WORD as u32).map_or(0, Word::get);
+    Id::unpack(word, slot % SLOTS_PER_WORD as u32)
+}
+
+/// A directory: `rows` rows of the arena from `start`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Directory {
+    pub start: u32,
+    pub rows: u32,
+}
+
+impl Directory {
+    /// The directory that packets use now.
+    #[inline(always)]
+    pub fn published(root: Root) -> Self {
+        let word = root.directory().get();
+        Self { start: LOW.of(word) as u32, rows: HIGH.of(word) as u32 }
+    }
+
+    pub fn publish(self, root: Root) {
+        root.directory().store(LOW.put(self.start) | HIGH.put(self.rows), Release);
+    }
+
+    /// The first of the rows in which a listener may stand.
+    #[inline(always)]
+    fn home(self, listener: &Listener) -> u32 {
+        let address = listener.address;
+        let hash = mix(mix(address.high, address.low.rotate_left(32)), listener.pack());
+        self.start.wrapping_add(spread(hash, self.rows.wrapping_sub(MAX_PROBES)))
+    }
+
+    /// Adds an entry to a directory that started as zeros. Fails if it is too crowded there.
+    pub fn insert(
+        self,
+        tables: &impl Tables,
+        listener: &Listener,
+        settings: &Settings,
+    ) -> Option<()> {
+        let home = self.home(listener);
+        let rows = (home..home + MAX_PROBES).filter_map(|index| tables.row(Map::Arena, index));
+        let free = rows.map(Service).find(|entry| entry.0[Service::KEY_AND_FLAGS].get() == 0)?;
+        free.write(listener, settings);
+        Some(())
+    }
+
+    pub fn entries(self, tables: &impl Tables) -> impl Iterator<Item = Service<'_>> {
+        (self.start..self.start + self.rows)
+            .filter_map(|index| tables.row(Map::Arena, index).map(Service))
+            .filter(|entry| entry.0[Service::KEY_AND_FLAGS].get() != 0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn get<'a>(
+        self,
+        tables: &'a impl Tables,
+        listener: &Listener,
+    ) -> Option<Service<'a>> {
+        let home = self.home(listener);
+        for probe in steps(MAX_PROBES as usize) {
+            let row = tables.row(Map::Arena, home.wrapping_add(probe as u32))?;
+            let key = LOW.of(row[Service::KEY_AND_FLAGS].get());
+            if key == listener.pack() && Address::load(row, Service::ADDRESS) == listener.address {
+                return Some(Service(row));
+            }
+            if key == 0 {
+                break;
+            }
+        }
+        None
+    }
+
+    /// The service that `tuple` is addressed to: the one on its port, else the one on all ports.
+    #[inline(always)]
+    pub(crate) fn find<'a>(self, tables: &'a impl Tables, tuple: &Tuple) -> Option<Service<'a>> {
+        let Tuple { destination: address, destination_port: port, protocol, .. } = *tuple;
+        self.get(tables, &Listener { address, port, protocol })
+            .or_else(|| self.get(tables, &Listener { address, port: 0, protocol }))
+    }
+}
