@@ -8,6 +8,7 @@ pub mod daemon;
 mod demo;
 pub mod dns;
 pub mod health;
+pub mod kernel;
 pub mod metrics;
 pub mod plane;
 pub mod proxy;

@@ -132,6 +132,8 @@ impl std::ops::AddAssign for Counters {
 pub struct FlowTable {
     pub used: u64,
     pub capacity: u64,
+    /// Packets whose flow found no room, and so went by the table alone.
+    pub untracked_packets: u64,
 }
 
 /// A histogram of durations.

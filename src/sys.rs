@@ -2,4 +2,5 @@
 #![allow(unsafe_code, reason = "each block states why it is sound")]
 
 pub mod datagrams;
+pub mod mapping;
 pub mod socket;

@@ -3,6 +3,7 @@
 use super::State;
 use crate::{
     config::{Algorithm, HashOn, Keyword, Name},
+    kernel::PacketPath,
     snapshot::{Service, Snapshot},
 };
 use anyhow::{Context, bail, ensure};
@@ -53,11 +54,18 @@ pub(super) fn find<'a>(snapshot: &'a Snapshot, name: &str) -> anyhow::Result<&'a
 }
 
 impl Explanation {
-    pub(super) fn new(snapshot: &Snapshot, query: &ExplainQuery) -> anyhow::Result<Self> {
+    pub(super) fn new(
+        snapshot: &Snapshot,
+        packet_path: &PacketPath,
+        query: &ExplainQuery,
+    ) -> anyhow::Result<Self> {
         let service = find(snapshot, &query.service)?;
         let (config, client) = (&service.config, query.client);
         let mut notes = Vec::new();
         let to = destination(service, query, &mut notes)?;
+        if let Some((name, address)) = packet_path.locate(config, client, to) {
+            notes.push(format!("this flow is open, and stays on {name:?} at {address}"));
+        }
         let hash = service.hash(client, to);
         let stop = |index: usize| {
             let backend = &service.backends[index];

@@ -2,7 +2,7 @@
 
 use super::{Changed, ExplainQuery, Explanation, Failure, Reloaded, Status, StatusQuery};
 use crate::{
-    config::{Source, limits},
+    config::{Forward, Source, limits},
     control::{Command, Plan},
     daemon::Handle,
     metrics,
@@ -41,6 +41,7 @@ pub fn read_only(daemon: &Arc<Handle>) -> Router {
 
 pub fn control(daemon: &Arc<Handle>) -> Router {
     let routes = reading()
+        .route("/v1/flows", get(flows))
         .route("/v1/reload", post(reload))
         .route("/v1/upgrade", post(upgrade))
         .route("/v1/plan", post(plan))
@@ -89,11 +90,32 @@ async fn status(
     .await
 }
 
+async fn flows(
+    State(api): State<Api>,
+    query: Result<Query<StatusQuery>, QueryRejection>,
+) -> Result<Response, Refusal> {
+    let Query(StatusQuery { service }) = query?;
+    api.report("application/json", move |daemon| {
+        if let Some(name) = &service {
+            let forward = super::explain::find(&daemon.view().snapshot, name)?.config.forward;
+            anyhow::ensure!(
+                forward == Forward::Nat,
+                "only forward = \"nat\" keeps flows' addresses"
+            );
+        }
+        Ok(serde_json::to_vec(&daemon.packet_path().flows(service.as_deref()))?)
+    })
+    .await
+}
+
 async fn explain(
     State(api): State<Api>,
     query: Result<Query<ExplainQuery>, QueryRejection>,
 ) -> Result<Json<Explanation>, Refusal> {
-    Ok(Json(Explanation::new(&api.daemon.view().snapshot, &query?.0)?))
+    let query = query?.0;
+    let explain =
+        move || Explanation::new(&api.daemon.view().snapshot, api.daemon.packet_path(), &query);
+    Ok(Json(spawn_blocking(explain).await.map_err(anyhow::Error::from)??))
 }
 
 async fn reload(State(api): State<Api>) -> Result<Json<Reloaded>, Refusal> {

@@ -5,7 +5,7 @@ use crate::{
     config::{Config, Service, Target},
     control::Control,
     daemon::state,
-    dns, health,
+    dns, health, kernel,
 };
 use anyhow::ensure;
 use socket2::{Domain, Socket, Type};
@@ -25,18 +25,27 @@ pub struct Args {
     /// Check only the file, as on a machine that will not run it
     #[arg(long)]
     file_only: bool,
+    /// Print what each service's backends need, as commands to run on them
+    #[arg(long, conflicts_with = "file_only")]
+    backend: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let config = Config::load(&args.config)?;
     let mut out = io::stdout().lock();
+    if args.backend {
+        return Ok(out.write_all(kernel::backend_setup(&config)?.as_bytes())?);
+    }
     let services = count(config.services.len(), "service");
     let backends = count(config.services.iter().map(|s| s.backends.len()).sum(), "backend");
     writeln!(out, "{} is valid: {services}, {backends}", args.config.display())?;
     if args.file_only {
         return Ok(());
     }
-    let problems = host_problems(&config)?;
+    let findings = kernel::check::examine(&config)?;
+    findings.warnings.iter().try_for_each(|warning| writeln!(out, "warning: {warning}"))?;
+    let mut problems = host_problems(&config)?;
+    problems.extend(findings.problems);
     problems.iter().try_for_each(|problem| writeln!(out, "problem: {problem}"))?;
     ensure!(problems.is_empty(), "this host has {}", count(problems.len(), "problem"));
     Ok(writeln!(out, "this host can run it")?)

@@ -1,9 +1,12 @@
 //! The command line. Each command is one file with an `Args` and a `run`.
 
+mod agent;
 mod backend;
 mod check;
 mod demo;
+mod detach;
 mod explain;
+mod flows;
 mod output;
 mod plan;
 mod reload;
@@ -43,6 +46,12 @@ enum Command {
     Backend(backend::Args),
     /// Show where a client's flow goes, and why
     Explain(explain::Args),
+    /// List the flows under NAT
+    Flows(flows::Args),
+    /// On a backend: unwrap the balancers' tunnels, and give flows a second chance
+    Agent(agent::Args),
+    /// Take the packet path's programs off this host, and drop its pinned flows
+    Detach(detach::Args),
     /// Run a backend to try things on, which says who it is
     TestBackend(test_backend::Args),
 }
@@ -58,6 +67,9 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Plan(args) => plan::run(args),
         Command::Backend(args) => backend::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Flows(args) => flows::run(args),
+        Command::Agent(args) => agent::run(args),
+        Command::Detach(args) => detach::run(args),
         Command::TestBackend(args) => test_backend::run(args),
     }
 }

@@ -46,7 +46,7 @@ struct Quick {
     socket: Option<String>,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub(super) fn start_logging() {
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_env("MAGLEV_LOG").unwrap_or("maglev=info".into()))
         .with_writer(io::stderr)
@@ -54,6 +54,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         .with_target(false)
         .log_internal_errors(false)
         .init();
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    start_logging();
     let predecessor = Predecessor::find()?;
     let source = args.config.map_or_else(|| args.quick.source(), |path| Source::read(&path));
     let started = source.and_then(|source| Daemon::start(source, predecessor.as_ref()));

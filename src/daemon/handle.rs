@@ -81,6 +81,10 @@ impl Handle {
         self.planes.traffic()
     }
 
+    pub fn packet_path(&self) -> &crate::kernel::PacketPath {
+        &self.planes.packet_path
+    }
+
     /// Begins a shutdown, or cuts one short.
     pub fn stop(&self) {
         drop(self.events.send(Event::Stop));

@@ -106,12 +106,13 @@ impl Daemon {
         let control =
             Control::new(config, overrides, Instant::now()).map_err(|why| anyhow!(why))?;
         runtime.spawn(signals.deliver(handle.clone()));
+        let work = Work::new(runtime.handle().clone(), events, handle.packet_path().steering());
         let mut daemon = Self {
             control: Control::default(),
             source,
             handle,
             inbox,
-            work: Work::new(runtime.handle().clone(), events),
+            work,
             view: View::default(),
             view_changed: true,
             settling: Vec::new(),

@@ -1,32 +1,30 @@
 //! The data planes, changed together.
 
 use crate::{
-    config::{Config, Keyword},
+    config::Config,
+    kernel::PacketPath,
     plane::{DataPlane, Feedback, Traffic, add_drops},
     proxy::Proxy,
     snapshot::Snapshot,
 };
-use anyhow::bail;
 use std::sync::Arc;
 
 pub struct Planes {
     /// In the order in which they commit: the one whose commit can fail comes first.
     all: Vec<Arc<dyn DataPlane>>,
+    pub packet_path: Arc<PacketPath>,
     pub proxy: Arc<Proxy>,
 }
 
 impl Planes {
     pub fn start(config: &Config, feedback: Feedback) -> anyhow::Result<Self> {
         let proxy = Arc::new(Proxy::start(&config.proxy, feedback)?);
-        Ok(Self { all: vec![proxy.clone()], proxy })
+        let packet_path = Arc::new(PacketPath::default());
+        Ok(Self { all: vec![packet_path.clone(), proxy.clone()], packet_path, proxy })
     }
 
     /// Makes `next` live in every plane, or leaves them all serving `current`.
     pub fn switch(&self, current: &Arc<Snapshot>, next: &Arc<Snapshot>) -> anyhow::Result<()> {
-        if let Some(service) = next.config.services.iter().find(|s| s.forward.is_packet()) {
-            let (name, forward) = (&service.name, service.forward.word());
-            bail!("service {name:?}: this build has no packet path for forward = {forward:?}");
-        }
         let commits: Vec<_> = self.all.iter().map(|p| p.prepare(next)).collect::<Result<_, _>>()?;
         let result = commits.into_iter().try_for_each(|commit| commit());
         if result.is_err()

@@ -6,6 +6,7 @@ use crate::{
     control::{Control, ProbeId},
     dns,
     health::Prober,
+    kernel::Steering,
 };
 use std::{
     collections::HashMap,
@@ -25,9 +26,16 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn new(runtime: runtime::Handle, events: Sender<Event>) -> Self {
+    pub fn new(runtime: runtime::Handle, events: Sender<Event>, steering: Arc<Steering>) -> Self {
         let (probes, lookups) = (Tasks(HashMap::new()), Tasks(HashMap::new()));
-        Self { runtime, events, prober: Arc::default(), probes, lookups, version: 0 }
+        Self {
+            runtime,
+            events,
+            prober: Arc::new(Prober::new(steering)),
+            probes,
+            lookups,
+            version: 0,
+        }
     }
 
     /// Returns whether there was anything to catch up with.

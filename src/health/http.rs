@@ -1,6 +1,6 @@
 //! HTTP and HTTPS checks.
 
-use super::{Reply, socket, tls::Connector};
+use super::{Reply, tls::Connector};
 use crate::{
     config::{Http, unbracket},
     control::Probe,
@@ -10,16 +10,23 @@ use http_body_util::{BodyExt, Empty};
 use hyper::{Request, body::Bytes, client::conn::http1, header, http::uri::Authority};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
 
-pub async fn check(probe: &Probe, check: &Http, tls: Option<&Connector>) -> anyhow::Result<()> {
+pub async fn check(
+    probe: &Probe,
+    stream: TcpStream,
+    check: &Http,
+    tls: Option<&Connector>,
+) -> anyhow::Result<()> {
     let host = match (&check.host, &probe.host) {
         (Some(host), _) => host.clone(),
         (None, Some(name)) => name.trim_end_matches('.').parse()?,
         // Under direct return, the backend answers as the service.
         (None, None) => probe.via.map_or(probe.address, |via| via.1).to_string().parse()?,
     };
-    let stream = socket::tcp(probe).await?;
     let Some(tls) = tls else { return get(stream, check, &host).await };
     let name = ServerName::try_from(unbracket(host.host()).to_owned())?;
     get(tls.connect(name, stream).await.context("TLS")?, check, &host).await

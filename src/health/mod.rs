@@ -7,17 +7,19 @@ mod tls;
 pub use socket::source_towards;
 
 use crate::{
-    config::{Check, limits::CHECK_BYTES},
+    config::{Check, Protocol, limits::CHECK_BYTES},
     control::{Outcome, Probe},
+    kernel::Steering,
 };
 use anyhow::{Context, bail, ensure};
 use rustix::{
     io::Errno,
     process::{Resource, getrlimit},
 };
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpStream, UdpSocket},
     sync::Semaphore,
     time::{Instant, sleep_until, timeout},
 };
@@ -26,17 +28,16 @@ pub struct Prober {
     /// Keeps probes from taking the descriptors that flows need.
     in_flight: Semaphore,
     tls: tls::Clients,
-}
-
-impl Default for Prober {
-    fn default() -> Self {
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let in_flight = Semaphore::new((descriptors / 4).clamp(1, 4096) as usize);
-        Self { in_flight, tls: tls::Clients::default() }
-    }
+    steering: Arc<Steering>,
 }
 
 impl Prober {
+    pub fn new(steering: Arc<Steering>) -> Self {
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let in_flight = Semaphore::new((descriptors / 4).clamp(1, 4096) as usize);
+        Self { in_flight, tls: tls::Clients::default(), steering }
+    }
+
     /// Probes at once, and then at every interval, for ever.
     pub async fn watch(&self, probe: &Probe, report: impl Fn(Outcome)) {
         let health = &probe.health;
@@ -47,7 +48,8 @@ impl Prober {
             let permit = self.in_flight.acquire().await;
             let start = Instant::now();
             // Boxed, so that the thousands of probes that are waiting stay small.
-            let result = timeout(health.timeout, Box::pin(run(probe, tls.as_ref()))).await;
+            let result =
+                timeout(health.timeout, Box::pin(run(probe, &self.steering, tls.as_ref()))).await;
             drop(permit);
             report(result.map_or_else(|_| timed_out(health.timeout), judge));
             sleep_until(start + wait).await;
@@ -76,16 +78,27 @@ fn judge(result: anyhow::Result<()>) -> Outcome {
     }
 }
 
-async fn run(probe: &Probe, tls: Option<&tls::Connector>) -> anyhow::Result<()> {
+async fn run(
+    probe: &Probe,
+    steering: &Steering,
+    tls: Option<&tls::Connector>,
+) -> anyhow::Result<()> {
+    let protocol =
+        if let Check::Udp { .. } = probe.health.check { Protocol::Udp } else { Protocol::Tcp };
+    let (socket, to, _steered) = socket::open(probe, steering, protocol)?;
     match &probe.health.check {
-        Check::Tcp { send, expect } => tcp(probe, send, expect).await,
-        Check::Udp { send, expect } => udp(probe, send, expect).await,
-        Check::Http(check) => Box::pin(http::check(probe, check, tls)).await,
+        Check::Tcp { send, expect } => {
+            tcp(socket::tcp(probe, socket, to).await?, send, expect).await
+        }
+        Check::Udp { send, expect } => udp(socket::udp(socket, to)?, send, expect).await,
+        Check::Http(check) => {
+            let stream = socket::tcp(probe, socket, to).await?;
+            Box::pin(http::check(probe, stream, check, tls)).await
+        }
     }
 }
 
-async fn tcp(probe: &Probe, send: &[u8], expect: &[u8]) -> anyhow::Result<()> {
-    let mut stream = socket::tcp(probe).await?;
+async fn tcp(mut stream: TcpStream, send: &[u8], expect: &[u8]) -> anyhow::Result<()> {
     stream.write_all(send).await?;
     let mut reply = Reply::new(expect);
     let mut stream = stream.take(CHECK_BYTES as u64);
@@ -96,8 +109,7 @@ async fn tcp(probe: &Probe, send: &[u8], expect: &[u8]) -> anyhow::Result<()> {
 }
 
 /// Silence is failure: without a reply, a dead host looks like a live one.
-async fn udp(probe: &Probe, send: &[u8], expect: &[u8]) -> anyhow::Result<()> {
-    let socket = socket::udp(probe).await?;
+async fn udp(socket: UdpSocket, send: &[u8], expect: &[u8]) -> anyhow::Result<()> {
     socket.send(send).await.context("cannot send")?;
     let mut reply = Reply::new(expect);
     reply.bytes.reserve(CHECK_BYTES);

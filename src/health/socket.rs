@@ -1,6 +1,10 @@
 //! Opens probes' sockets.
 
-use crate::{config::ProxyProtocol, control::Probe};
+use crate::{
+    config::{Protocol, ProxyProtocol},
+    control::Probe,
+    kernel::{Steered, Steering},
+};
 use socket2::{Domain, Socket, Type};
 use std::{
     io,
@@ -11,14 +15,25 @@ use tokio::{
     net::{TcpSocket, TcpStream, UdpSocket},
 };
 
-/// Every probe's socket, and the address to connect it to.
-fn open(probe: &Probe, kind: Type) -> io::Result<(Socket, SocketAddr)> {
+/// Every probe's socket, and the address to connect it to. Under direct return its packets go to
+/// the service's address on the backend, for as long as the third lives.
+pub fn open(
+    probe: &Probe,
+    steering: &Steering,
+    protocol: Protocol,
+) -> io::Result<(Socket, SocketAddr, Option<Steered>)> {
+    if let Some((forward, service)) = probe.via
+        && let Some((socket, to, steered)) =
+            steering.open((forward, service.ip()), probe.address, protocol)?
+    {
+        return Ok((socket, to, Some(steered)));
+    }
+    let kind = if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
     let socket = Socket::new(Domain::for_address(probe.address), kind.nonblocking(), None)?;
-    Ok((socket, probe.address))
+    Ok((socket, probe.address, None))
 }
 
-pub async fn tcp(probe: &Probe) -> io::Result<TcpStream> {
-    let (socket, address) = open(probe, Type::STREAM)?;
+pub async fn tcp(probe: &Probe, socket: Socket, address: SocketAddr) -> io::Result<TcpStream> {
     let mut stream = TcpSocket::from_std_stream(socket.into()).connect(address).await?;
     // A port in the ephemeral range with no listener can be given its own address as the source.
     if stream.local_addr()? == address {
@@ -30,8 +45,7 @@ pub async fn tcp(probe: &Probe) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-pub async fn udp(probe: &Probe) -> io::Result<UdpSocket> {
-    let (socket, address) = open(probe, Type::DGRAM)?;
+pub fn udp(socket: Socket, address: SocketAddr) -> io::Result<UdpSocket> {
     socket.connect(&address.into())?;
     UdpSocket::from_std(socket.into())
 }

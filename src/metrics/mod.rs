@@ -65,6 +65,9 @@ pub fn render(status: &Status) -> String {
     if let Some(table) = status.flow_table {
         text.gauge("flow_table_entries", "Entries in use in the kernel's flow table.", table.used);
         text.gauge("flow_table_capacity", "Entries that the flow table can hold.", table.capacity);
+        let help = "Packets whose flow found no room in the flow table.";
+        text.family("untracked_packets_total", Kind::Counter, help)
+            .sample("", table.untracked_packets);
     }
     let mut drops = text.family("drops_total", Kind::Counter, "Drops outside any service.");
     for (reason, &count) in &status.drops {

@@ -40,6 +40,7 @@ macro_rules! behaviours {
 
 behaviours!(proxy, Site::loopback());
 behaviours!(proxy_in_namespaces, Site::namespaces("proxy"), ignore = "needs root");
+behaviours!(nat, Site::namespaces("nat"), ignore = "needs root");
 
 /// Runs `test` on a new connection's two ends, with the client's first and then the backend's.
 fn both_ways(site: &Site, test: impl Fn(TcpStream, TcpStream)) {

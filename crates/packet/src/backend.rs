@@ -14,6 +14,7 @@ pub struct Id(pub u16);
 
 impl Id {
     pub const NONE: Self = Self(0);
+    /// Stands for "the flow table has work to do" where one word must say so.
     pub(crate) const UNSETTLED: Self = Self(1);
     /// The ids below this have no backend: their counters count other things.
     pub const FIRST: Self = Self(32);
@@ -137,7 +138,7 @@ pub struct Identity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keeps {
     All = 0,
-    /// It is down or removed. UDP flows and handshakes go elsewhere.
+    /// UDP flows and handshakes go elsewhere.
     Connections = 1,
     /// Its connections are reset too.
     Nothing = 2,
@@ -195,10 +196,13 @@ impl<'a> Backend<'a> {
         })
     }
 
-    /// Sets the next hop, and the host's address on the way there.
-    pub fn set_route(self, hop: &Hop, source: Address) {
-        source.store(self.0, Self::SOURCE);
+    pub fn set_hop(self, hop: &Hop) {
         hop.store(self.0, Self::HOP);
+    }
+
+    /// Sets the host's address on the way to the backend.
+    pub fn set_source(self, source: Address) {
+        source.store(self.0, Self::SOURCE);
     }
 
     pub fn set_keeps(self, keeps: Keeps) {
@@ -226,7 +230,7 @@ impl<'a> Backend<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn family(self) -> Family {
+    pub fn family(self) -> Family {
         if Self::IS_V6.of(self.0[Self::STATE].get()) == 0 { Family::V4 } else { Family::V6 }
     }
 
@@ -247,7 +251,7 @@ impl<'a> Backend<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn keeps(self) -> Keeps {
+    pub fn keeps(self) -> Keeps {
         match Self::KEEPS.of(self.0[Self::STATE].get()) {
             0 => Keeps::All,
             1 => Keeps::Connections,
@@ -256,7 +260,7 @@ impl<'a> Backend<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn idle_timeout(self) -> u32 {
+    pub fn idle_timeout(self) -> u32 {
         Self::IDLE_TIMEOUT.of(self.0[Self::STATE].get()) as u32
     }
 

@@ -113,14 +113,14 @@ fn any_case(frame: &mut impl Frame, tables: &impl Tables, tag: u16) -> Verdict {
     })
 }
 
-#[inline(never)]
+#[inline(always)]
 fn target(
     frame: &mut impl Frame,
     tables: &impl Tables,
     packet: &Packet,
     search: &mut nat::Search,
 ) -> Target {
-    match &Flow::of(tables, packet) {
+    match &Flow::apart(tables, packet) {
         None => nat::from_backend(frame, tables, packet),
         Some(flow) if flow.service.flags().has(Flags::NAT) => {
             nat::from_client(frame, tables, flow, search)
@@ -142,7 +142,7 @@ fn deliver(frame: &mut impl Frame, tables: &impl Tables, packet: &Packet, id: Id
 #[inline(never)]
 fn wrap_as_its_flow<'a>(tables: &'a impl Tables, packet: &'a Packet, wrapping: &mut Wrapping<'a>) {
     if packet.kind != Kind::LaterFragment
-        && let Some(flow) = Flow::of(tables, packet)
+        && let Some(flow) = Flow::apart(tables, packet)
     {
         *wrapping = Wrapping::of(tables, &flow, flow.slot_apart(tables).index);
     }

@@ -9,7 +9,7 @@ use crate::flows::{self, Bucket, Entry, Phase};
 use crate::hash::{mix, spread};
 use crate::history::History;
 use crate::parse::{Kind, Packet};
-use crate::service::{Directory, Flags, Service, Slot};
+use crate::service::{self, Directory, Flags, Service, Slot};
 use crate::tables::{Bits, HIGH, LOW, Map, Root, SYN_ROWS, Word};
 use crate::wire::tcp;
 use crate::{Tables, Tuple, nat};
@@ -29,6 +29,17 @@ impl<'a> Flow<'a> {
         let root = tables.root()?;
         let service = Directory::published(root).find(tables, &packet.tuple)?;
         Some(Self { packet, service, root, key: packet.tuple.key(root.secret(), packet.family) })
+    }
+
+    /// As [`Self::of`], for rare paths, which share one copy of the search.
+    #[inline(always)]
+    pub fn apart(tables: &'a impl Tables, packet: &'a Packet) -> Option<Self> {
+        #[inline(never)]
+        fn key(root: Root, packet: &Packet) -> u64 {
+            packet.tuple.key(root.secret(), packet.family)
+        }
+        let (service, root) = (service::find(tables, &packet.tuple)?, tables.root()?);
+        Some(Self { packet, service, root, key: key(root, packet) })
     }
 
     /// The backend for this packet, or none if no backend takes new flows.
@@ -223,7 +234,7 @@ impl RecentSyn<'_> {
 pub fn locate(tables: &impl Tables, tuple: &Tuple) -> Option<Id> {
     let root = tables.root()?;
     let key = tuple.key(root.secret(), tuple.source.family());
-    if Directory::published(root).find(tables, tuple)?.flags().has(Flags::NAT) {
+    if service::find(tables, tuple)?.flags().has(Flags::NAT) {
         return nat::locate(tables, root, tuple, key);
     }
     let (_, entry) = Bucket::of(tables, root, key)?.find()?;

@@ -3,6 +3,7 @@
 use core::sync::atomic::AtomicU64;
 
 use crate::backend::Id;
+use crate::nat::Side;
 use crate::tables::{HIGH, LOW, Map, Row, Word};
 use crate::{Reason, Tables};
 
@@ -12,13 +13,13 @@ const ERRORS_PER_SECOND: u64 = 1000;
 /// A backend's counters, in the order of their words.
 #[derive(Clone, Copy, Debug)]
 pub enum Traffic {
-    /// In both directions, as far as the balancer sees them.
-    Packets,
-    /// Bytes of IP packets from clients.
+    /// From clients. Bytes are those of IP packets.
+    PacketsIn,
     BytesIn,
-    /// Bytes of IP packets to clients.
-    BytesOut,
     Flows,
+    /// To clients, which only NAT sees.
+    PacketsOut,
+    BytesOut,
 }
 
 /// Something that is counted.
@@ -64,7 +65,7 @@ pub fn reset(tables: &impl Tables, id: Id) {
 }
 
 #[inline(always)]
-fn row(tables: &impl Tables, cpu: u32, index: u16) -> Option<&Row<4>> {
+fn row(tables: &impl Tables, cpu: u32, index: u16) -> Option<&Row<5>> {
     tables.row(Map::Counters, cpu.wrapping_mul(Id::COUNT).wrapping_add(index.into()))
 }
 
@@ -73,15 +74,20 @@ fn add(word: &AtomicU64, amount: u64) {
     word.set(word.get().wrapping_add(amount));
 }
 
-/// Counts a packet of `length` bytes under `bytes`, and a new flow if it `opens` one.
+/// Counts a packet of `length` bytes from `side`, and a new flow if it `opens` one.
 #[inline(always)]
-pub(crate) fn carried(tables: &impl Tables, id: Id, bytes: Traffic, length: u32, opens: bool) {
-    if let Some(row) = row(tables, tables.cpu(), id.0) {
-        add(&row[Traffic::Packets as usize], 1);
-        add(&row[bytes as usize], length.into());
-        if opens {
-            add(&row[Traffic::Flows as usize], 1);
-        }
+pub(crate) fn carried(tables: &impl Tables, id: Id, side: Side, length: u32, opens: bool) {
+    let Some([packets_in, bytes_in, flows, packets_out, bytes_out]) =
+        row(tables, tables.cpu(), id.0)
+    else {
+        return;
+    };
+    let (packets, bytes) =
+        if side == Side::Client { (packets_in, bytes_in) } else { (packets_out, bytes_out) };
+    add(packets, 1);
+    add(bytes, length.into());
+    if opens {
+        add(flows, 1);
     }
 }
 

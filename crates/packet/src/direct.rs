@@ -4,7 +4,8 @@ use crate::backend::{Backend, Id, Keeps, Macs};
 use crate::balance::Outcome;
 use crate::chain::Chain;
 use crate::choose::Flow;
-use crate::counters::{self, Traffic};
+use crate::counters;
+use crate::nat::Side;
 use crate::parse::Packet;
 use crate::service::Service;
 use crate::tunnel::{self, Outer};
@@ -57,6 +58,6 @@ pub(crate) fn deliver(
     if packet.wire_length(frame) > room.into() {
         return Outcome::TooBig { room };
     }
-    counters::carried(tables, id, Traffic::BytesIn, packet.length, packet.is_syn());
+    counters::carried(tables, id, Side::Client, packet.length, packet.is_syn());
     Outcome::Done(tunnel::send(frame, tables, packet, &outer).unwrap_or(Verdict::FAILED))
 }

@@ -114,17 +114,20 @@ impl<'a> Bucket<'a> {
 
     /// The `n`th place in which the flow is looked for.
     #[inline(always)]
-    fn place(self, n: u64) -> &'a AtomicU64 {
-        &self.row[((self.key >> 28) + n) as usize % WAYS]
+    fn place(self, n: usize) -> &'a AtomicU64 {
+        &self.row[((self.key >> 28) as usize + n) % WAYS]
     }
 
     /// The flow's entry, expired or not, and its place.
     #[inline(always)]
     pub fn find(self) -> Option<(&'a AtomicU64, Entry)> {
-        steps(WAYS)
-            .map(|n| self.place(n as u64))
-            .map(|place| (place, Entry(place.get())))
-            .find(|(_, entry)| Entry::TAG.of(entry.0 ^ self.key) == 0 && entry.0 != 0)
+        self.first(|entry| Entry::TAG.of(entry.0 ^ self.key) == 0 && entry.0 != 0)
+    }
+
+    #[inline(always)]
+    fn first(self, wanted: impl Fn(Entry) -> bool) -> Option<(&'a AtomicU64, Entry)> {
+        let places = steps(WAYS).map(|n| self.place(n));
+        places.map(|place| (place, Entry(place.get()))).find(|&(_, entry)| wanted(entry))
     }
 
     /// Gives the flow this entry, unless established flows fill the bucket.
@@ -132,36 +135,35 @@ impl<'a> Bucket<'a> {
     pub fn record(&self, tables: &impl Tables, entry: Entry, now: u32, idle_timeout: u32) -> bool {
         // Another core can take the place between looking and writing; then look once more.
         steps(2).any(|_| {
-            let found = self.find().or_else(|| self.spare(now, idle_timeout));
+            let found = self.find().or_else(|| {
+                let spare = self.spare(now, idle_timeout);
+                self.first(|entry| entry == spare)
+            });
             found.is_some_and(|(place, old)| tables.exchange(place, old.0, entry.0))
         })
     }
 
-    /// A free place, else that of the entry that matters least.
-    #[inline(always)]
-    fn spare(self, now: u32, idle_timeout: u32) -> Option<(&'a AtomicU64, Entry)> {
-        // Each is an age above a place's number, so that the greatest is the oldest.
-        let (mut closing, mut unproven, mut unproven_count) = (0, 0, 0);
-        for n in steps(WAYS).map(|n| n as u64) {
-            let entry = Entry(self.place(n).get());
+    /// An empty or expired entry, else the one that matters least, else an empty one that is
+    /// not there. It does not return the place, which old verifiers would follow to exhaustion.
+    #[inline(never)]
+    fn spare(&self, now: u32, idle_timeout: u32) -> Entry {
+        // The oldest of each kind, with its age.
+        let (mut closing, mut unproven) = ((0, Entry(0)), (0, Entry(0)));
+        let mut proven = 0;
+        for entry in steps(WAYS).map(|n| Entry(self.place(n).get())) {
             let left = entry.left(now);
             if left == 0 {
-                return Some((self.place(n), entry));
+                return entry;
             }
+            proven += Entry::PHASE.of(entry.0) / Phase::Established as u64;
             let age = (1 << 20) + entry.phase().timeout(idle_timeout) - left;
-            let rank = u64::from(age) * WAYS as u64 + n;
             match entry.phase() {
-                Phase::Established => {}
-                Phase::Closing => closing = closing.max(rank),
-                Phase::Opening | Phase::Single => {
-                    unproven = unproven.max(rank);
-                    unproven_count += 1;
-                }
+                Phase::Closing if age > closing.0 => closing = (age, entry),
+                Phase::Opening | Phase::Single if age > unproven.0 => unproven = (age, entry),
+                _ => {}
             }
         }
-        let rank = if closing == 0 || unproven_count >= FLOOD_SHARE { unproven } else { closing };
-        let entry = Entry(self.place(rank).get());
-        (entry.phase() != Phase::Established).then_some((self.place(rank), entry))
+        if closing.0 == 0 || proven + FLOOD_SHARE <= WAYS as u64 { unproven.1 } else { closing.1 }
     }
 }
 

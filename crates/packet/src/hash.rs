@@ -2,7 +2,7 @@
 //! hash that places a flow in this balancer's memory.
 
 use core::net::SocketAddr;
-use xxhash_rust::xxh64::xxh64;
+use xxhash_rust::{const_xxh64, xxh64::xxh64};
 
 use crate::{Family, Tuple};
 
@@ -50,7 +50,11 @@ impl Tuple {
         }
         bytes[2 * ADDRESS..][..4].copy_from_slice(&self.ports().to_be_bytes());
         bytes[ALL - 1] = self.protocol;
-        if on == HashOn::Source { xxh64(&bytes[..ADDRESS], 0) } else { xxh64(&bytes, 0) }
+        // Two calls of one function would be merged into one of unknown length, with loops.
+        match on {
+            HashOn::Source => const_xxh64::xxh64(&bytes[..ADDRESS], 0),
+            HashOn::FiveTuple => xxh64(&bytes, 0),
+        }
     }
 
     /// A hash that nobody can aim at a chosen bucket without the secret.

@@ -86,7 +86,7 @@ impl Flags {
 
 /// An entry of the directory.
 #[derive(Clone, Copy)]
-pub struct Service<'a>(&'a Row<8>);
+pub struct Service<'a>(pub &'a Row<8>);
 
 impl Service<'_> {
     const ADDRESS: usize = 0;
@@ -98,7 +98,7 @@ impl Service<'_> {
     const V4_SOURCES: Bits = Bits::new(32, 16);
     const V6_SOURCES: Bits = Bits::new(48, 16);
 
-    fn write(self, listener: &Listener, settings: &Settings) {
+    pub fn write(self, listener: &Listener, settings: &Settings) {
         let [v4, v6] = settings.source_counts;
         listener.address.store(self.0, Self::ADDRESS);
         self.0[Self::KEY_AND_FLAGS].set(listener.pack() | HIGH.put(settings.flags.0));
@@ -205,6 +205,10 @@ impl Directory {
         Self { start: LOW.of(word) as u32, rows: HIGH.of(word) as u32 }
     }
 
+    pub fn extent(self) -> core::ops::Range<u32> {
+        self.start..self.start + self.rows
+    }
+
     pub fn publish(self, root: Root) {
         root.directory().store(LOW.put(self.start) | HIGH.put(self.rows), Release);
     }
@@ -217,22 +221,13 @@ impl Directory {
         self.start.wrapping_add(spread(hash, self.rows.wrapping_sub(MAX_PROBES)))
     }
 
-    /// Adds an entry to a directory that started as zeros. Fails if it is too crowded there.
-    pub fn insert(
-        self,
-        tables: &impl Tables,
-        listener: &Listener,
-        settings: &Settings,
-    ) -> Option<()> {
-        let home = self.home(listener);
-        let rows = (home..home + MAX_PROBES).filter_map(|index| tables.row(Map::Arena, index));
-        let free = rows.map(Service).find(|entry| entry.0[Service::KEY_AND_FLAGS].get() == 0)?;
-        free.write(listener, settings);
-        Some(())
+    /// The arena rows in which a listener may stand. It must take the first that is free.
+    pub fn places(self, listener: &Listener) -> core::ops::Range<u32> {
+        self.home(listener)..self.home(listener) + MAX_PROBES
     }
 
     pub fn entries(self, tables: &impl Tables) -> impl Iterator<Item = Service<'_>> {
-        (self.start..self.start + self.rows)
+        self.extent()
             .filter_map(|index| tables.row(Map::Arena, index).map(Service))
             .filter(|entry| entry.0[Service::KEY_AND_FLAGS].get() != 0)
     }
@@ -264,4 +259,10 @@ impl Directory {
         self.get(tables, &Listener { address, port, protocol })
             .or_else(|| self.get(tables, &Listener { address, port: 0, protocol }))
     }
+}
+
+/// [`Directory::find`] in the published directory, as a function of its own.
+#[inline(never)]
+pub(crate) fn find<'a>(tables: &'a impl Tables, tuple: &Tuple) -> Option<Service<'a>> {
+    Directory::published(tables.root()?).find(tables, tuple)
 }

@@ -46,7 +46,7 @@ maps! {
     /// The [`Root`] in row 0, then directories, tables and histories wherever the daemon puts them.
     Arena = "MAGLEV_ARENA", 8;
     Backends = "MAGLEV_BACKENDS", 16;
-    Counters = "MAGLEV_COUNTERS", 4;
+    Counters = "MAGLEV_COUNTERS", 5;
     Flows = "MAGLEV_FLOWS", 16;
     Syns = "MAGLEV_SYNS", 1;
     Fragments = "MAGLEV_FRAGS", 2;

@@ -24,7 +24,7 @@ use crate::wire::{Field, Header, ethernet, ipv4};
 use crate::{Family, Frame, Reason, Tables, Tuple, Verdict, fragments, rewrite};
 
 /// Finds or opens the session of a packet for a NAT service.
-#[inline(always)]
+#[inline(never)]
 pub(crate) fn from_client(
     frame: &mut impl Frame,
     tables: &impl Tables,
@@ -166,10 +166,7 @@ pub(crate) fn translate(
     {
         return FAILED;
     }
-    match side {
-        Side::Client => counters::carried(tables, id, Traffic::BytesIn, packet.length, false),
-        Side::Backend => counters::carried(tables, id, Traffic::BytesOut, packet.length, false),
-    }
+    counters::carried(tables, id, side, packet.length, false);
     hop().send(frame, packet.family).map_or(FAILED, Outcome::Done)
 }
 

@@ -9,7 +9,7 @@ use super::session::{self, Phase, Session, Side, State};
 use super::tcp::{self, Reuse, Syn};
 use crate::backend::{Backend, Id};
 use crate::choose::Flow;
-use crate::service::{Directory, Flags};
+use crate::service::{self, Flags};
 use crate::tables::Word;
 use crate::{Address, Frame, Tables, Tuple};
 
@@ -136,7 +136,7 @@ impl Search {
         let Some(session) = Session::get(tables, self.row) else { return false };
         let state = session.state();
         let class = self.class(tables, session, state);
-        if class == Class::Held || self.is_reserved(tables, flow) {
+        if class == Class::Held || self.is_reserved(tables) {
             return true;
         }
         if self.candidates == 0 {
@@ -198,11 +198,11 @@ impl Search {
     }
 
     /// Whether replies to `self.reply` would be taken for the host's, or for a service's.
-    #[inline(never)]
-    fn is_reserved(&self, tables: &impl Tables, flow: &Flow) -> bool {
+    #[inline(always)]
+    fn is_reserved(&self, tables: &impl Tables) -> bool {
         let (first, last) = self.host_ports;
         (first..=last).contains(&self.reply.destination_port.into())
-            || Directory::published(flow.root).find(tables, &self.reply).is_some()
+            || service::find(tables, &self.reply).is_some()
     }
 
     #[inline(always)]

@@ -93,7 +93,7 @@ impl State {
 }
 
 #[derive(Clone, Copy)]
-pub struct Session<'a>(&'a Row<12>);
+pub struct Session<'a>(pub &'a Row<12>);
 
 impl<'a> Session<'a> {
     const STATE: usize = 0;

@@ -1,0 +1,38 @@
+//! `maglev agent`
+
+use crate::kernel::agent::{Agent, Settings};
+use std::time::Duration;
+use tokio::signal::unix::{SignalKind, signal};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    settings: Settings,
+    /// On a signal, exit but go on unwrapping, so that a restart loses no packet
+    #[arg(long)]
+    stay_attached: bool,
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    super::run::start_logging();
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut agent = Agent::start(args.settings)?;
+    tracing::info!("ready");
+    drop(sd_notify::notify(&[sd_notify::NotifyState::Ready]));
+    let mut pause = tokio::time::interval(Duration::from_millis(200));
+    loop {
+        tokio::select! {
+            _ = pause.tick() => {}
+            _ = interrupt.recv() => break,
+            _ = terminate.recv() => break,
+        }
+        if agent.has_news()
+            && let Err(error) = agent.follow_host()
+        {
+            tracing::warn!("{error:#}");
+        }
+    }
+    if args.stay_attached { Ok(()) } else { agent.stop() }
+}

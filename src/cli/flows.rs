@@ -1,0 +1,35 @@
+//! `maglev flows`
+
+use super::output::{self, plain};
+use crate::{
+    admin::{Client, StatusQuery},
+    kernel::Flow,
+};
+use std::io::Write;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only this service's
+    service: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    client: Client,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let mut flows: Vec<Flow> =
+        args.client.get("/v1/flows", &StatusQuery { service: args.service })?;
+    flows.sort_unstable_by(|a, b| (&a.service, a.client).cmp(&(&b.service, b.client)));
+    if args.json {
+        return output::json(&flows);
+    }
+    let mut out = output::columns();
+    writeln!(out, "SERVICE\tCLIENT\tSOURCE\tBACKEND\tSTATE\tEXPIRES")?;
+    for Flow { service, client, source, backend, state, expires_in_seconds, .. } in &flows {
+        let (service, backend) = (plain(service), plain(backend));
+        writeln!(out, "{service}\t{client}\t{source}\t{backend}\t{state}\t{expires_in_seconds}s")?;
+    }
+    Ok(out.flush()?)
+}

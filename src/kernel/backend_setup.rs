@@ -1,0 +1,113 @@
+//! What a backend must be given, service by service, as shell commands.
+
+use super::{
+    host::{Interfaces, netlink::Netlink, routes::Route},
+    store::has_second_chance,
+};
+use crate::config::{Config, Forward, Keyword, Service, Target};
+use maglev_packet::tunnel::GUE_PORT;
+use std::{collections::BTreeSet, fmt::Write, net::IpAddr};
+
+/// A script for the backends of every service in `config`. It is read, not run, by its user.
+pub fn backend_setup(config: &Config) -> anyhow::Result<String> {
+    let netlink = Netlink::open()?;
+    let interfaces = Interfaces::read(&netlink)?;
+    let mut text = String::new();
+    for service in &config.services {
+        let backends: BTreeSet<_> = service
+            .backends
+            .iter()
+            .filter_map(|b| Target::address(&b.target))
+            .map(|a| a.ip())
+            .collect();
+        let routed = backends.iter().filter_map(|&to| Route::to(&netlink, &interfaces, to).ok());
+        let mut senders: BTreeSet<_> = routed.map(|route| route.source).collect();
+        senders.extend(&service.source_addresses);
+        let (name, forward) = (&service.name, service.forward.word());
+        writeln!(text, "# Service {name:?} (forward = \"{forward}\"), on each of its backends:")?;
+        steps(service, &backends, &senders).iter().try_for_each(|step| writeln!(text, "{step}"))?;
+        text.push('\n');
+    }
+    Ok(text)
+}
+
+fn steps(
+    service: &Service,
+    backends: &BTreeSet<IpAddr>,
+    senders: &BTreeSet<IpAddr>,
+) -> Vec<String> {
+    let words = |addresses: &BTreeSet<IpAddr>| {
+        addresses.iter().map(|a| format!(" {a}")).collect::<String>()
+    };
+    if service.preserve_client {
+        let routes =
+            senders.iter().map(|balancer| format!("ip route replace default via {balancer}"));
+        return ["# Replies must pass through the balancer.".into()]
+            .into_iter()
+            .chain(routes)
+            .collect();
+    }
+    if !service.forward.is_direct_return() {
+        return vec!["# Nothing: they see ordinary connections from the balancer.".into()];
+    }
+    let address = service.listen.ip();
+    let mut steps = vec![
+        format!("# Hold the service's address, and listen on it ({}).", service.listen_text()),
+        format!("ip address replace {address} dev lo"),
+    ];
+    if address.is_ipv4() {
+        steps.push("# Leave ARP for it to the balancer.".into());
+        steps.push(
+            "sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2".into(),
+        );
+        steps.push(
+            "# Clients' packets come in by another way than replies go out, which a strict".into(),
+        );
+        steps.push("# reverse-path filter drops in silence.".into());
+        steps.push("sysctl -w net.ipv4.conf.all.rp_filter=2".into());
+    }
+    if service.forward == Forward::L2 {
+        return steps;
+    }
+    let agent = format!("maglev agent --interface IFACE --allow{}", words(senders));
+    if has_second_chance(service) {
+        steps.push(
+            "# Second chance needs the agent. Allow every balancer and every backend.".into(),
+        );
+        steps.push(agent + &words(backends));
+        return steps;
+    }
+    steps.push("# Unwrap the tunnel, with the kernel's own device:".into());
+    let families: BTreeSet<_> = backends.iter().map(IpAddr::is_ipv6).collect();
+    steps.extend(families.into_iter().flat_map(|v6| device(service.forward, v6, address)));
+    steps.push(format!("# or instead, allowing every balancer: {agent}"));
+    steps
+}
+
+/// Linux's own way to unwrap a tunnel from any sender.
+fn device(forward: Forward, outer_is_v6: bool, service: IpAddr) -> Vec<String> {
+    let (module, device) = match (forward, outer_is_v6) {
+        (Forward::Gre, false) => ("ip_gre", "gre0"),
+        (Forward::Gre, true) => ("ip6_gre", "ip6gre0"),
+        (_, true) => ("ip6_tunnel", "ip6tnl0"),
+        (_, false) if service.is_ipv4() => ("ipip", "tunl0"),
+        (_, false) => ("sit", "sit0"),
+    };
+    let mut steps = vec![format!("modprobe {module}")];
+    if device == "ip6tnl0" {
+        steps.push("ip link set ip6tnl0 type ip6tnl mode any".into());
+    }
+    steps.push(format!("ip link set {device} up"));
+    if service.is_ipv4() {
+        // Even a loose filter drops what arrives by a device that has no address.
+        steps.push(format!("ip address replace {service} dev {device}"));
+    }
+    if forward == Forward::Gue {
+        let (module, family) = if outer_is_v6 { ("fou6", " -6") } else { ("fou", "") };
+        steps.extend([
+            format!("modprobe {module}"),
+            format!("ip fou add port {GUE_PORT} gue{family}"),
+        ]);
+    }
+    steps
+}

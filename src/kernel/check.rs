@@ -1,0 +1,186 @@
+//! What stands between this host and forwarding, each with its mend.
+
+use super::{
+    attach,
+    host::{
+        self, Interface, Interfaces, announce,
+        hooks::Place,
+        netlink::Netlink,
+        routes::{NoRoute, Route},
+    },
+    pins::{self, Pins},
+    programs,
+    store::{self, roster},
+};
+use crate::config::{self, Config, Forward, Keyword, Target};
+use anyhow::ensure;
+use maglev_packet::{Address, chain, nat};
+use std::{collections::BTreeSet, net::IpAddr};
+
+/// The fewest source ports with which NAT will start.
+const FEWEST_PORTS: u16 = 1024;
+
+/// What an examination of the host found.
+#[derive(Default)]
+pub struct Findings {
+    /// These stop the balancer or its traffic.
+    pub problems: BTreeSet<String>,
+    /// These may cost some traffic.
+    pub warnings: BTreeSet<String>,
+}
+
+pub(super) fn interfaces(config: &config::Packet, interfaces: &Interfaces) -> anyhow::Result<()> {
+    config.interfaces.iter().flatten().try_for_each(|name| interfaces.ethernet(name).map(drop))?;
+    ensure!(
+        !attach::client_side(config, interfaces).is_empty(),
+        "no Ethernet interface has an address: name those that clients arrive by in [packet] interfaces"
+    );
+    Ok(())
+}
+
+fn backends(service: &config::Service) -> impl Iterator<Item = IpAddr> {
+    service.backends.iter().filter_map(|backend| Target::address(&backend.target)).map(|a| a.ip())
+}
+
+/// Why this host can never serve `service` as it is configured. A missing route may yet come.
+pub(super) fn obstacles(
+    netlink: &Netlink,
+    interfaces: &Interfaces,
+    service: &config::Service,
+) -> Vec<String> {
+    let mut found = Vec::new();
+    for backend in backends(service) {
+        match Route::to(netlink, interfaces, backend) {
+            Err(NoRoute::Unreachable) => {}
+            Err(why) => found.push(format!("backend {backend}: {why}")),
+            Ok(route) if service.forward == Forward::L2 && route.via.address != backend => found
+                .push(format!(
+                    "backend {backend} is behind the router {}, and forward = \"l2\" reaches only \
+                 neighbours: use a tunnel",
+                    route.via.address
+                )),
+            Ok(_) => {}
+        }
+    }
+    let (local, address) = (interfaces.local_addresses(), service.listen.ip());
+    if service.announce_address && !local.contains(&address) {
+        found
+            .extend(announce::segment_of(interfaces, address).err().map(|error| error.to_string()));
+    }
+    let is_hosts_own = |i: &Interface| {
+        i.mac.is_some()
+            && i.addresses
+                .iter()
+                .find(|a| a.is_global && a.network.addr().is_ipv4() == address.is_ipv4())
+                .is_some_and(|a| a.network.addr() == address)
+    };
+    if service.listen.port() == 0 && interfaces.iter().any(is_hosts_own) {
+        found.push(format!(
+            "every port of {address} would include this host's own connections: give the service an address of its own"
+        ));
+    }
+    let sources = &service.source_addresses;
+    let shares_ports = sources.is_empty() || sources.iter().any(|source| local.contains(source));
+    if service.forward == Forward::Nat
+        && !service.preserve_client
+        && shares_ports
+        && let Ok((first, last)) = host::own_ports()
+        && first.saturating_sub(nat::FIRST_PORT) + (u16::MAX - last) < FEWEST_PORTS
+    {
+        found.push(format!(
+            "NAT needs source ports that the host leaves alone, and the host takes {first} to {last}: \
+             narrow net.ipv4.ip_local_port_range, or give source_addresses that are only routed here"
+        ));
+    }
+    found
+}
+
+/// Examines the host for the packet path's services, and changes nothing.
+pub fn examine(config: &Config) -> anyhow::Result<Findings> {
+    let mut found = Findings::default();
+    let services: Vec<_> = config.services.iter().filter(|s| s.forward.is_packet()).collect();
+    if services.is_empty() {
+        return Ok(found);
+    }
+    let netlink = Netlink::open()?;
+    let all = Interfaces::read(&netlink)?;
+    let packet = &config.packet;
+    let failures = [programs::check_privileges(), interfaces(packet, &all), pin_dir(packet)];
+    found
+        .problems
+        .extend(failures.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")));
+
+    let client_side: Vec<_> =
+        attach::client_side(packet, &all).into_iter().filter_map(|i| all.get(i)).collect();
+    if attach::first_choice(packet, &client_side) == Place::Xdp {
+        client_side.iter().for_each(|interface| xdp(packet, interface, &mut found));
+    }
+    // Clients on the Internet send no more than 1,500 bytes, however large the frames here.
+    let arriving = client_side.iter().map(|interface| interface.mtu.min(1500)).max().unwrap_or(0);
+    for service in services {
+        let about = |text| format!("service {:?}: {text}", service.name);
+        found.problems.extend(obstacles(&netlink, &all, service).into_iter().map(about));
+        let routes =
+            backends(service).filter_map(|to| Some((to, Route::to(&netlink, &all, to).ok()?)));
+        found.warnings.extend(
+            routes
+                .filter_map(|(to, route)| headroom(service, &all, to, &route, arriving))
+                .map(about),
+        );
+    }
+    Ok(found)
+}
+
+fn pin_dir(config: &config::Packet) -> anyhow::Result<()> {
+    let folder = Pins::folder(config.pin_dir.as_deref())?;
+    ensure!(
+        config.pin_dir.is_none() || pins::is_bpf_fs(&folder),
+        "pin_dir is not in a BPF file system: `mount -t bpf bpf DIR` makes one"
+    );
+    Ok(())
+}
+
+fn xdp(config: &config::Packet, interface: &Interface, found: &mut Findings) {
+    let name = &interface.name;
+    match interface.kind.as_deref() {
+        None | Some("bond") => {}
+        Some("veth") => drop(found.warnings.insert(format!(
+            "{name} is a veth, on which XDP loses packets unless its peer has GRO on and senders have \
+             checksum offload off (`ethtool -K DEV gro on tx off`): hook = \"tc\" needs neither"
+        ))),
+        Some(kind) => drop(found.problems.insert(format!("{name} ({kind}) has no native XDP: set hook = \"tc\""))),
+    }
+    let is_foreign = |id| {
+        let program = aya::programs::loaded_programs().map_while(Result::ok).find(|p| p.id() == id);
+        program.is_some_and(|program| program.name_as_str() != Some(programs::XDP))
+    };
+    if let Some(id) = interface.xdp.filter(|&id| config.hook == config::Hook::Xdp && is_foreign(id))
+    {
+        found.problems.insert(format!(
+            "{name} already has XDP program {id}: remove it, or set hook = \"tc\""
+        ));
+    }
+}
+
+/// Asks for a larger MTU if a full-size packet would not fit on its way to a backend.
+fn headroom(
+    service: &config::Service,
+    all: &Interfaces,
+    to: IpAddr,
+    route: &Route,
+    arriving: u32,
+) -> Option<String> {
+    let family = Address::from(to).family();
+    let chain =
+        if store::has_second_chance(service) { chain::wire_len(chain::MAX_LEN, family) } else { 0 };
+    let needed = arriving + (roster::mode(service.forward)?.overhead(family) + chain) as u32;
+    let (name, mtu, forward) =
+        (&all.get(route.via.interface)?.name, route.mtu, service.forward.word());
+    (mtu < needed).then(|| {
+        format!(
+            "the MTU by {name} is {mtu}, and {forward} needs {needed} for a full-size packet: raise it \
+             on the whole way to the backends. Until then senders are told to send less, and \
+             packets without the don't-fragment bit are dropped"
+        )
+    })
+}

@@ -1,0 +1,139 @@
+//! Keeps each backend's next hop as the host's routes and neighbours have it.
+
+use super::{
+    Maps,
+    host::{
+        Interfaces,
+        netlink::Netlink,
+        routes::{self, Neighbour, NoRoute, Route},
+    },
+    store::roster::Roster,
+};
+use maglev_packet::{
+    backend::{Hop, Macs},
+    tunnel::Mode,
+};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    io,
+    net::IpAddr,
+    time::{Duration, Instant},
+};
+
+/// The longest that a change waits for its new backends' neighbours to answer.
+const PATIENCE: Duration = Duration::from_millis(300);
+
+#[derive(Default)]
+pub struct Hops {
+    routes: HashMap<IpAddr, Result<Route, NoRoute>>,
+    /// The last Ethernet address of each next hop. It stays when the host forgets it, since a
+    /// missed answer must not cut flows off.
+    macs: HashMap<Neighbour, [u8; 6]>,
+    /// The next hops that the host has no fresh answer from.
+    doubtful: Vec<Neighbour>,
+}
+
+impl Hops {
+    /// Looks up the route of every backend, or only of those that are new. Returns the new
+    /// next hops.
+    pub fn route(
+        &mut self,
+        netlink: &Netlink,
+        interfaces: &Interfaces,
+        roster: &Roster,
+        all: bool,
+    ) -> Vec<Neighbour> {
+        let before: HashSet<_> = self.next_hops().collect();
+        let mut old = std::mem::take(&mut self.routes);
+        for (_, member) in roster.members() {
+            let address = member.address().ip();
+            self.routes.entry(address).or_insert_with(|| {
+                let known = old.remove(&address);
+                if let Some(known) = known.clone().filter(|_| !all) {
+                    return known;
+                }
+                let route = Route::to(netlink, interfaces, address);
+                if let Err(why) = &route
+                    && known.as_ref() != Some(&route)
+                {
+                    tracing::warn!("backend {address}: {why}");
+                }
+                route
+            });
+        }
+        let now: HashSet<_> = self.next_hops().collect();
+        self.macs.retain(|hop, _| now.contains(hop));
+        now.difference(&before).copied().collect()
+    }
+
+    fn next_hops(&self) -> impl Iterator<Item = Neighbour> {
+        self.routes.values().flatten().map(|route| route.via)
+    }
+
+    /// Reads the host's neighbours again.
+    pub fn read_neighbours(&mut self, netlink: &Netlink) -> io::Result<()> {
+        let known = routes::neighbours(netlink)?;
+        let hops: HashSet<_> = self.next_hops().collect();
+        self.macs.extend(hops.iter().filter_map(|hop| Some((*hop, known.get(hop)?.mac))));
+        self.doubtful =
+            hops.into_iter().filter(|hop| known.get(hop).is_none_or(|k| !k.is_fresh)).collect();
+        Ok(())
+    }
+
+    /// Has the host ask after the next hops that it doubts.
+    pub fn solicit(&self, netlink: &Netlink) {
+        // A failure means that the interface is down or gone, of which there will be news.
+        self.doubtful.iter().for_each(|hop| drop(hop.solicit(netlink)));
+    }
+
+    /// Waits a short while for `hops` to be resolved.
+    pub fn resolve(&mut self, netlink: &Netlink, hops: &[Neighbour]) -> io::Result<()> {
+        self.read_neighbours(netlink)?;
+        self.solicit(netlink);
+        let start = Instant::now();
+        while hops.iter().any(|hop| !self.macs.contains_key(hop)) && start.elapsed() < PATIENCE {
+            std::thread::sleep(start.elapsed().max(Duration::from_millis(1)) / 2);
+            self.read_neighbours(netlink)?;
+        }
+        Ok(())
+    }
+
+    /// The interfaces by which backends are reached.
+    pub fn exits(&self, exit: impl Fn(u32) -> (u32, u16)) -> BTreeSet<u32> {
+        self.next_hops().map(|hop| exit(hop.interface).0).collect()
+    }
+
+    /// Writes every backend's hop. `exit` gives the interface and the tag for a route's interface.
+    pub fn write(
+        &self,
+        maps: &Maps,
+        interfaces: &Interfaces,
+        roster: &Roster,
+        exit: impl Fn(u32) -> (u32, u16),
+    ) {
+        let number = |[a, b, c, d, e, f]: [u8; 6]| u64::from_be_bytes([0, 0, a, b, c, d, e, f]);
+        for (id, member) in roster.members() {
+            let (record, address) = (maps.backend(id), member.address().ip());
+            let route = self.routes.get(&address).and_then(|route| route.as_ref().ok());
+            // A router would send an unwrapped packet back to the service's address, which is here.
+            let route = route
+                .filter(|route| member.identity.mode != Mode::L2 || route.via.address == address);
+            let Some(route) = route else {
+                record.set_hop(&Hop { interface: 0, ..record.hop() });
+                continue;
+            };
+            record.set_source(route.source.into());
+            let own = interfaces.get(route.via.interface).and_then(|interface| interface.mac);
+            let (interface, vlan) = exit(route.via.interface);
+            if let (Some(&next), Some(own)) = (self.macs.get(&route.via), own) {
+                let macs = Macs { destination: number(next), source: number(own) };
+                record.set_hop(&Hop {
+                    macs,
+                    interface,
+                    vlan,
+                    mtu: route.mtu.min(u16::MAX.into()) as u16,
+                });
+            }
+        }
+    }
+}

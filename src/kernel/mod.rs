@@ -1,0 +1,157 @@
+//! The packet path as a data plane: it loads the eBPF programs, attaches them, and keeps their
+//! arrays in step with the snapshot and the host. The forwarding itself is in `maglev_packet`.
+
+pub mod agent;
+mod attach;
+mod backend_setup;
+mod census;
+pub mod check;
+mod engine;
+mod hops;
+mod host;
+mod maps;
+mod offline;
+mod pins;
+pub mod programs;
+mod report;
+mod steering;
+mod store;
+mod upkeep;
+
+pub use backend_setup::backend_setup;
+pub use engine::detach;
+pub use maps::{Capacity, Maps};
+pub use offline::Offline;
+pub use report::Flow;
+pub use steering::{Steered, Steering};
+
+use crate::{
+    config::{self, Name},
+    plane::{Commit, DataPlane, Traffic},
+    snapshot::Snapshot,
+};
+use engine::Engine;
+use host::netlink::Monitor;
+use maglev_packet::Tuple;
+use report::Cast;
+use std::{
+    net::SocketAddr,
+    os::unix::net::UnixDatagram,
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+/// Does nothing, and needs no privileges, until a snapshot has a service for it.
+///
+/// Dropping it leaves the programs forwarding; [`DataPlane::stop`] detaches them.
+pub struct PacketPath {
+    shared: Arc<Shared>,
+    /// Wakes the upkeep thread, once there is one.
+    bell: Mutex<Option<UnixDatagram>>,
+}
+
+struct Shared {
+    engine: Mutex<Option<Engine>>,
+    steering: Arc<Steering>,
+}
+
+impl Shared {
+    fn engine(&self) -> MutexGuard<'_, Option<Engine>> {
+        self.engine.lock().expect("no panic under this lock")
+    }
+
+    fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> Option<T> {
+        self.engine().as_mut().map(work)
+    }
+}
+
+impl Default for PacketPath {
+    fn default() -> Self {
+        let shared = Shared { engine: Mutex::new(None), steering: Arc::default() };
+        Self { shared: Arc::new(shared), bell: Mutex::new(None) }
+    }
+}
+
+impl PacketPath {
+    pub fn steering(&self) -> Arc<Steering> {
+        self.shared.steering.clone()
+    }
+
+    /// The open NAT flows of one service, or of all.
+    pub fn flows(&self, service: Option<&str>) -> Vec<Flow> {
+        self.cast().map_or_else(Vec::new, |(cast, maps, _)| cast.flows(&maps, service))
+    }
+
+    /// The backend that the kernel holds this flow on, if it holds the flow.
+    pub fn locate(
+        &self,
+        service: &config::Service,
+        client: SocketAddr,
+        to: SocketAddr,
+    ) -> Option<(Name, SocketAddr)> {
+        self.shared.with_engine(|engine| {
+            let id =
+                maglev_packet::locate(&**engine.maps(), &Tuple::new(service.protocol, client, to))?;
+            engine.store.roster.get(id).map(|member| (member.name.clone(), member.address()))
+        })?
+    }
+
+    fn cast(&self) -> Option<(Cast, Arc<Maps>, u32)> {
+        self.shared
+            .with_engine(|e| (Cast::new(&e.store, &e.snapshot), e.maps().clone(), e.config.flows))
+    }
+
+    /// Starts the upkeep thread if need be, and wakes it.
+    fn ring(&self) -> anyhow::Result<()> {
+        let mut bell = self.bell.lock().expect("no panic under this lock");
+        if bell.is_none() {
+            let ((ours, theirs), monitor) = (UnixDatagram::pair()?, Monitor::open()?);
+            [&ours, &theirs].into_iter().try_for_each(|end| end.set_nonblocking(true))?;
+            let shared = Arc::downgrade(&self.shared);
+            let thread = std::thread::Builder::new().name("maglev-upkeep".into());
+            thread.spawn(move || upkeep::run(&shared, &monitor, &theirs))?;
+            *bell = Some(ours);
+        }
+        // A full queue means that it has been rung already.
+        drop(bell.as_ref().map(|bell| bell.send(&[0])));
+        Ok(())
+    }
+}
+
+impl DataPlane for PacketPath {
+    fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>> {
+        if !next.services.iter().any(|service| service.config.forward.is_packet()) {
+            return Ok(Box::new(|| self.shared.engine().take().map_or(Ok(()), Engine::stop)));
+        }
+        let mut running = self.shared.engine();
+        // A new engine waits here until the commit, so that a refused change leaves none.
+        let mut fresh = None;
+        let engine = match &mut *running {
+            Some(engine) => engine,
+            // The monitor opens first, so that no change on the host falls between the two.
+            None => fresh.insert(self.ring().and_then(|()| Engine::start(next))?),
+        };
+        engine.check(next)?;
+        let next = next.clone();
+        Ok(Box::new(move || {
+            let engine = running.take().or(fresh).expect("one was there or was made");
+            running.insert(engine).apply(&next, &self.shared.steering)?;
+            self.ring()
+        }))
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.cast().map_or_else(Traffic::default, |(cast, maps, flows)| cast.traffic(&maps, flows))
+    }
+
+    /// The kernel goes on forwarding, and the next snapshot adopts its state again.
+    fn lend(&self) {
+        self.shared.engine().take();
+    }
+
+    fn stop(&self) {
+        self.shared.steering.set(None);
+        if let Some(Err(error)) = self.shared.engine().take().map(Engine::stop) {
+            tracing::error!("{error:#}");
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The folder in a BPF file system that keeps the packet path's state while no daemon runs.
+
+use crate::sys::mapping::namespace_cookie;
+use anyhow::{Context, bail};
+use aya::{maps::MapData, programs::ProgramInfo};
+use maglev_packet::tables::Map;
+use rustix::{
+    fs::statfs,
+    mount::{MountFlags, mount},
+};
+use std::{
+    fs::{self, DirBuilder, File, TryLockError},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+const BPF_FS: &str = "/sys/fs/bpf";
+const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
+
+/// One network namespace's pins. Whoever holds their lock runs its packet path.
+pub struct Pins {
+    folder: PathBuf,
+    lock: File,
+}
+
+impl Pins {
+    /// Where this namespace's pins go, under the config's `pin_dir` or the usual place.
+    pub fn folder(pin_dir: Option<&Path>) -> anyhow::Result<PathBuf> {
+        let namespace = namespace_cookie().context("the packet path needs Linux 6.1 or later")?;
+        let base = pin_dir.map_or_else(|| Path::new(BPF_FS).join("maglev"), Into::into);
+        Ok(base.join(format!("netns-{namespace}")))
+    }
+
+    pub fn open(pin_dir: Option<&Path>) -> anyhow::Result<Self> {
+        if pin_dir.is_none() && !is_bpf_fs(Path::new(BPF_FS)) {
+            mount("bpf", BPF_FS, "bpf", MountFlags::empty(), Some(c"mode=700")).with_context(
+                || format!("cannot mount a BPF file system at {BPF_FS}: mount one, or set pin_dir"),
+            )?;
+        }
+        let folder = Self::folder(pin_dir)?;
+        if !is_bpf_fs(&folder) {
+            bail!(
+                "{} is not in a BPF file system: `mount -t bpf bpf DIR` makes one",
+                folder.display()
+            );
+        }
+        let opened = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+        let lock = opened.and_then(|()| File::open(&folder));
+        let pins = Self {
+            lock: lock.with_context(|| format!("cannot use {}", folder.display()))?,
+            folder,
+        };
+        pins.lock()?;
+        Ok(pins)
+    }
+
+    fn lock(&self) -> anyhow::Result<()> {
+        match self.lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("a running balancer has this host's packet path: stop it first")
+            }
+            result => Ok(result?),
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    /// Has `pin` make a pin, and puts it in place of any earlier one in one step.
+    pub fn replace<E: std::error::Error + Send + Sync + 'static>(
+        &self,
+        name: &str,
+        pin: impl FnOnce(&Path) -> Result<(), E>,
+    ) -> anyhow::Result<()> {
+        let next = self.path("next");
+        self.remove("next");
+        pin(&next).with_context(|| format!("cannot pin {name} in {}", self.folder.display()))?;
+        Ok(fs::rename(next, self.path(name))?)
+    }
+
+    pub fn remove(&self, name: &str) {
+        drop(fs::remove_file(self.path(name)));
+    }
+
+    /// Pins the maps of a program that is still attached though its pins are gone, as they are
+    /// when their file system was private to the last daemon (`ip netns exec` does that).
+    pub fn recover(&self, program: &ProgramInfo) -> anyhow::Result<()> {
+        for id in program.map_ids()?.unwrap_or_default() {
+            let map = MapData::from_id(id)?;
+            let info = map.info()?;
+            if let Some(ours) = Map::ALL.iter().find(|map| info.name_as_str() == Some(map.name())) {
+                self.replace(ours.name(), |path| map.pin(path))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn clear(self) -> anyhow::Result<()> {
+        fs::remove_dir_all(&self.folder)
+            .with_context(|| format!("cannot remove {}", self.folder.display()))
+    }
+}
+
+/// Whether `path` is in a BPF file system, or would be once made.
+pub fn is_bpf_fs(path: &Path) -> bool {
+    let nearest = path.ancestors().find_map(|folder| statfs(folder).ok());
+    nearest.is_some_and(|file_system| file_system.f_type as u32 == BPF_FS_MAGIC)
+}

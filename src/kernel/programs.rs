@@ -1,0 +1,191 @@
+//! Loads the embedded eBPF object, over new maps or over those that an earlier load left pinned.
+
+use super::{
+    maps::{self, Capacity, Maps, Words},
+    pins::Pins,
+};
+use crate::sys::mapping::SharedWords;
+use anyhow::{Context, bail, ensure};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Array, ArrayOfMaps, MapData},
+    programs::{Program, TestRun, TestRunOptions},
+};
+use maglev_packet::tables::{LAYOUT_VERSION, Map, jiffy_scale};
+use rustix::{
+    thread::{CapabilitySet, capabilities},
+    time::{ClockId, clock_getres},
+};
+use std::{
+    os::fd::AsFd,
+    sync::{Arc, Mutex},
+};
+
+static BALANCER: &[u8] = aya::include_bytes_aligned!("balancer.o");
+pub(super) static AGENT: &[u8] = aya::include_bytes_aligned!("agent.o");
+
+/// The programs' names, in the object, in the kernel and among the pins.
+pub const XDP: &str = "maglev_xdp";
+pub const TC: &str = "maglev_tc";
+pub const PROBE: &str = "maglev_probe";
+const CLOCK: &str = "maglev_clock";
+
+pub struct Programs {
+    ebpf: Ebpf,
+    pub maps: Arc<Maps>,
+    pub(super) barrier: Arc<Barrier>,
+}
+
+impl Programs {
+    /// Loads the object. A pinned map of the size asked for is used as it is. Any other is made
+    /// anew and pinned, and a new arena starts as a copy of the old.
+    pub(super) fn load(capacity: &Capacity, pins: Option<&Pins>) -> anyhow::Result<Self> {
+        let pinned = pins.map(Pinned::open).transpose()?.unwrap_or_default();
+        let is_kept = |map| pinned.rows(map) == Some(capacity.rows(map));
+        // The coarse clock moves once a jiffy.
+        let scale = jiffy_scale(clock_getres(ClockId::MonotonicCoarse).try_into()?);
+        let mut loader = loader(&scale);
+        for &map in Map::ALL {
+            loader.map_max_entries(map.name(), capacity.rows(map));
+            if let Some(pins) = pins.filter(|_| is_kept(map)) {
+                loader.map_pin_path(map.name(), pins.path(map.name()));
+            }
+        }
+        let mut ebpf = loader.load(BALANCER).context("cannot make the packet path's tables")?;
+
+        let arrays = Map::ALL.iter().map(|&map| words(map, array(&ebpf, map)));
+        let maps = Maps::new(arrays.collect::<Result<_, _>>()?, clock(scale)?);
+        match pinned.arena() {
+            Some(_) if is_kept(Map::Arena) => {}
+            Some(old) => maps::fill(maps.words(Map::Arena), maps::read(old)),
+            None => initialise(&maps)?,
+        }
+        if let Some(pins) = pins {
+            // The arena goes last: it is what says that the rest is whole.
+            for &map in Map::ALL.iter().rev().filter(|&&map| !is_kept(map)) {
+                pins.replace(map.name(), |path| array(&ebpf, map).pin(path))?;
+            }
+        }
+        let barrier = Barrier::new(&mut ebpf)?;
+        Ok(Self { ebpf, maps: Arc::new(maps), barrier: Arc::new(barrier) })
+    }
+
+    /// The program called `name`, which passes the verifier the first time that it is asked for.
+    pub fn get(&mut self, name: &str) -> anyhow::Result<&mut Program> {
+        verified(&mut self.ebpf, name)
+    }
+}
+
+pub(super) fn verified<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program> {
+    let program = ebpf.program_mut(name).with_context(|| format!("no program is named {name}"))?;
+    if program.fd().is_err() {
+        let loaded = match program {
+            Program::Xdp(program) => program.load(),
+            Program::SchedClassifier(program) => program.load(),
+            _ => bail!("{name} is neither for XDP nor for TC"),
+        };
+        loaded.with_context(|| {
+            format!("the kernel refused {name}, which needs Linux 6.1 or later")
+        })?;
+    }
+    Ok(program)
+}
+
+/// Gives empty arrays their version and their secret.
+pub(super) fn initialise(maps: &Maps) -> anyhow::Result<()> {
+    let mut secret = [0; 8];
+    rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
+    maps.head().initialise(u64::from_ne_bytes(secret));
+    Ok(())
+}
+
+fn array(ebpf: &Ebpf, map: Map) -> &MapData {
+    match ebpf.map(map.name()) {
+        Some(aya::maps::Map::Array(data)) => data,
+        _ => unreachable!("the object is built from the same list of arrays"),
+    }
+}
+
+fn words(map: Map, data: &MapData) -> anyhow::Result<Words> {
+    let info = data.info()?;
+    ensure!(info.value_size() as usize == map.words() * 8, OTHER_LAYOUT);
+    let words = SharedWords::map(data.fd().as_fd(), info.max_entries() as usize * map.words());
+    Ok(Box::new(words.with_context(|| format!("cannot map {}", map.name()))?))
+}
+
+/// The clock has a load of its own, with arrays of one row, so that it lives as long as the maps.
+fn clock(scale: u64) -> anyhow::Result<maps::Clock> {
+    let mut ebpf = loader(&scale).load(BALANCER)?;
+    verified(&mut ebpf, CLOCK)?;
+    Ok(Box::new(move || {
+        let Some(Program::Xdp(program)) = ebpf.program(CLOCK) else {
+            unreachable!("it was verified")
+        };
+        let options = TestRunOptions { data_in: Some(&[0; 64]), ..TestRunOptions::new() };
+        program.test_run(options).expect("the clock program runs on any frame").return_value
+    }))
+}
+
+fn loader(jiffy_scale: &u64) -> EbpfLoader<'_> {
+    let mut loader = EbpfLoader::new();
+    loader.btf(None).override_global("MAGLEV_JIFFY", jiffy_scale, true);
+    loader
+}
+
+const OTHER_LAYOUT: &str =
+    "the pinned state was left by a version with another layout: `maglev detach` clears it";
+
+/// The arrays that an earlier load left, in the order of [`Map::ALL`]; all of them or none.
+#[derive(Default)]
+pub(super) struct Pinned(Vec<Words>);
+
+impl Pinned {
+    pub fn open(pins: &Pins) -> anyhow::Result<Self> {
+        if !pins.path(Map::Arena.name()).exists() {
+            return Ok(Self::default());
+        }
+        let open = |&map: &Map| {
+            words(map, &MapData::from_pin(pins.path(map.name())).context(OTHER_LAYOUT)?)
+        };
+        let pinned = Self(Map::ALL.iter().map(open).collect::<Result<_, _>>()?);
+        // The version is the arena's first word in every layout.
+        let version = pinned.arena().and_then(|arena| maps::read(arena).next());
+        ensure!(version == Some(LAYOUT_VERSION), OTHER_LAYOUT);
+        Ok(pinned)
+    }
+
+    pub fn rows(&self, map: Map) -> Option<u32> {
+        self.0.get(map as usize).map(|words| (words.len() / map.words()) as u32)
+    }
+
+    fn arena(&self) -> Option<&[std::sync::atomic::AtomicU64]> {
+        self.0.get(Map::Arena as usize).map(|words| &***words)
+    }
+}
+
+/// Waits for running programs to finish.
+pub(super) struct Barrier(Mutex<ArrayOfMaps<MapData, Array<MapData, u32>>>, Array<MapData, u32>);
+
+impl Barrier {
+    fn new(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
+        let map = ebpf.take_map("MAGLEV_BARRIER").context("the object has no barrier")?;
+        Ok(Self(Mutex::new(map.try_into()?), Array::create(1, 0)?))
+    }
+
+    /// Returns once every packet that was being handled at the call is done with.
+    pub fn wait(&self) -> anyhow::Result<()> {
+        Ok(self.0.lock().expect("no panic under this lock").set(0, &self.1, 0)?)
+    }
+}
+
+/// Fails, with the mend, unless this process may load and attach programs.
+pub fn check_privileges() -> anyhow::Result<()> {
+    let held = capabilities(None)?.effective;
+    let for_bpf = held.contains(CapabilitySet::SYS_ADMIN)
+        || held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON);
+    ensure!(
+        for_bpf && held.contains(CapabilitySet::NET_ADMIN),
+        "the packet path needs privileges: run as root, or grant CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN"
+    );
+    Ok(())
+}

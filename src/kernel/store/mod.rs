@@ -1,0 +1,377 @@
+//! Writes snapshots into the packet path's arrays. It touches nothing but those arrays.
+//!
+//! A change is first [staged](Store::stage), which finds ids and room and can fail, and then
+//! [published](Store::publish), which writes new tables beside the old and swaps one word. The
+//! old ones' rows are used again only after [`Store::reclaim`].
+
+mod owners;
+pub mod roster;
+mod second_chance;
+mod space;
+
+use super::{Maps, census::Census, maps};
+use crate::{
+    config::{self, Forward, HashOn, Protocol},
+    snapshot::{Service, Snapshot},
+};
+use maglev_packet::{
+    Address, Tables,
+    backend::{Id, Identity},
+    chain,
+    history::History,
+    service::{self, Directory, Flags, Listener, SLOTS_PER_WORD, Settings},
+    tables::Map,
+};
+use roster::Roster;
+use second_chance::{SecondChance, Standings};
+use space::Space;
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    net::IpAddr,
+    ops::Range,
+    sync::Arc,
+};
+
+/// A service as the arena has it.
+#[derive(Clone, Default)]
+struct Installed {
+    /// Its table has size 0 while there is none yet.
+    settings: Settings,
+    /// What it was made from; nothing if it was adopted.
+    service: Option<Arc<Service>>,
+    /// The id of each of that service's backends.
+    ids: Arc<[Id]>,
+}
+
+pub struct Store {
+    pub roster: Roster,
+    services: HashMap<Listener, Installed>,
+    second_chances: HashMap<Listener, SecondChance>,
+    space: Space,
+    /// Rows that packets in flight may still read, oldest first.
+    retired: Vec<Range<u32>>,
+}
+
+/// A change that has its ids and its rows. It holds only until the store next changes.
+pub struct Staged {
+    services: HashMap<Listener, Installed>,
+    directory: Directory,
+    /// What each row of the directory holds.
+    entries: BTreeMap<u32, (Listener, Settings)>,
+    space: Space,
+    now: u32,
+}
+
+impl Staged {
+    /// The rows that the arena must have.
+    pub fn rows(&self) -> u32 {
+        self.space.end()
+    }
+}
+
+impl Store {
+    /// Carries on from whatever `maps` holds, which may be nothing.
+    pub fn adopt(maps: &Maps) -> Self {
+        let directory = Directory::published(maps.head());
+        let adopted = directory.entries(maps).filter(|entry| entry.listener().protocol != 0);
+        let services: HashMap<_, _> = adopted
+            .map(|entry| {
+                (entry.listener(), Installed { settings: entry.settings(), ..Default::default() })
+            })
+            .collect();
+        let used = services.values().flat_map(|installed| extents(&installed.settings));
+        Self {
+            roster: Roster::adopt(maps),
+            space: Space::around(used.chain(Some(directory.extent()))),
+            services,
+            second_chances: HashMap::new(),
+            retired: Vec::new(),
+        }
+    }
+
+    /// Prepares to serve `snapshot`. `local` holds the host's own addresses.
+    pub fn stage(
+        &mut self,
+        maps: &Maps,
+        snapshot: &Snapshot,
+        local: &HashSet<IpAddr>,
+    ) -> anyhow::Result<Staged> {
+        let (now, mut space, mut services) = (maps.now(), self.space.clone(), HashMap::new());
+        for service in &snapshot.services {
+            let Some(mode) = roster::mode(service.config.forward) else { continue };
+            let listener = roster::listener(&service.config);
+            let old = self.services.get(&listener).cloned().unwrap_or_default();
+            let mut new = Installed { service: Some(service.clone()), ..old.clone() };
+            let is_due = self.second_chances.get(&listener).is_some_and(|s| s.is_due(now));
+            if is_due || !old.is_of(service) {
+                let enlist = |backend: &crate::snapshot::Backend| {
+                    let (address, port) = (backend.address.ip().into(), backend.address.port());
+                    self.roster.enlist(
+                        maps,
+                        Identity { service: listener, address, port, mode },
+                        now,
+                    )
+                };
+                new.ids = service.backends.iter().map(enlist).collect::<Result<_, _>>()?;
+                // Until its first checks are in, a service keeps the table that it had, or none.
+                if !service.starting {
+                    new.settings = lay_out(maps, &mut space, &old.settings, service, &new.ids);
+                }
+            }
+            let own = !service.config.source_addresses.iter().any(|source| local.contains(source));
+            let own = own && new.settings.sources != 0;
+            new.settings.flags = new.settings.flags.with(Flags::OWN_SOURCES, own);
+            services.insert(listener, new);
+        }
+
+        let mut wanted = HashMap::new();
+        for (&listener, installed) in services.iter().filter(|(_, s)| s.settings.table_size != 0) {
+            let flags =
+                Flags::default().with(Flags::LOCAL, local.contains(&listener.address.into()));
+            wanted.insert(listener, installed.settings);
+            wanted.insert(
+                Listener::of_address(listener.address),
+                Settings { flags, ..Default::default() },
+            );
+        }
+        let (directory, entries) = arrange(&mut space, &wanted);
+        Ok(Staged { services, directory, entries, space, now })
+    }
+
+    /// Makes a staged change live. The arena must have [`Staged::rows`].
+    pub fn publish(&mut self, maps: &Maps, staged: Staged) {
+        let Staged { services, directory, entries, space, now } = staged;
+        let mut old = std::mem::replace(&mut self.services, services);
+        for (listener, new) in &self.services {
+            let old = old.remove(listener).unwrap_or_default();
+            let service = new.service.as_ref().expect("it was staged from one");
+            if !old.is_of(service) {
+                self.roster.follow(maps, listener, Some((service, &new.ids)), now);
+            }
+            let [table, _, sources, _] = extents(&new.settings);
+            if new.settings.sources != old.settings.sources {
+                let addresses = source_addresses(&service.config).into_iter();
+                maps::fill(maps.arena(sources), addresses.flat_map(|a| [a.high, a.low]));
+            }
+            if new.settings.chains == 0 {
+                self.second_chances.remove(listener);
+            }
+            if new.settings.table != old.settings.table && new.settings.chains != 0 {
+                if !same_slots(&old.settings, &new.settings) {
+                    self.second_chances.insert(*listener, SecondChance::default());
+                }
+                let standings = Standings::new(maps, &self.roster, listener, service, &new.ids);
+                let state = self.second_chances.entry(*listener);
+                let state = state.or_insert_with(|| SecondChance::adopt(maps, &old.settings));
+                state.write(maps, &standings, new, service, now);
+            } else if new.settings.table != old.settings.table {
+                maps::fill(maps.arena(table), table_words(service, &new.ids));
+                mark_moves(maps, &old.settings, &new.settings, now);
+            }
+            let pairs = extents(&old.settings).into_iter().zip(extents(&new.settings));
+            self.retired.extend(pairs.filter(|(old, new)| old != new).map(|(old, _)| old));
+        }
+        for (listener, removed) in old {
+            self.roster.follow(maps, &listener, None, now);
+            self.second_chances.remove(&listener);
+            self.retired.extend(extents(&removed.settings));
+        }
+
+        maps::fill(maps.arena(directory.extent()), std::iter::repeat(0));
+        for (&row, (listener, settings)) in &entries {
+            let row = maps.row(Map::Arena, row).expect("the arena has the staged rows");
+            service::Service(row).write(listener, settings);
+        }
+        let before = Directory::published(maps.head());
+        directory.publish(maps.head());
+        self.retired.push(before.extent());
+        self.retired.retain(|rows| !rows.is_empty());
+        self.space = space;
+    }
+
+    /// How many runs of rows wait for [`Self::reclaim`].
+    pub fn retired(&self) -> usize {
+        self.retired.len()
+    }
+
+    /// Frees the first `count` of them. Every packet from before their retirement must be done.
+    pub fn reclaim(&mut self, count: usize) {
+        self.retired.drain(..count).for_each(|rows| self.space.give_back(rows));
+    }
+
+    /// Whether the same snapshot should be published again, since time has passed.
+    pub fn is_due(&self, now: u32) -> bool {
+        self.second_chances.values().any(|second_chance| second_chance.is_due(now))
+    }
+
+    /// Frees the ids that nothing refers to, and forgets marks that have run out.
+    pub fn tidy(&mut self, maps: &Maps, census: &Census) {
+        let slots = self.second_chances.values().flat_map(|second_chance| &second_chance.slots);
+        let mut in_chains = vec![false; Id::COUNT as usize];
+        slots.flat_map(|slot| slot.earlier()).for_each(|id| in_chains[usize::from(id.0)] = true);
+        self.roster.collect(maps, census, |id, member| {
+            let installed = self.services.get(&member.identity.service);
+            let adopted = installed.is_some_and(|i| i.service.as_ref().is_none_or(|s| s.starting));
+            adopted || in_chains[usize::from(id.0)]
+        });
+    }
+
+    /// Where the services' histories lie.
+    pub fn histories(&self) -> Vec<Range<u32>> {
+        self.services.values().map(|installed| extents(&installed.settings)[1].clone()).collect()
+    }
+
+    /// Every backend that a service has now.
+    pub fn backends(&self) -> impl Iterator<Item = (&Arc<Service>, &crate::snapshot::Backend, Id)> {
+        let services = self.services.values().filter_map(|i| Some((i.service.as_ref()?, &i.ids)));
+        services.flat_map(|(service, ids)| {
+            service
+                .backends
+                .iter()
+                .zip(ids.iter())
+                .map(move |(backend, &id)| (service, backend, id))
+        })
+    }
+}
+
+impl Installed {
+    fn is_of(&self, service: &Arc<Service>) -> bool {
+        self.service.as_ref().is_some_and(|own| Arc::ptr_eq(own, service))
+    }
+}
+
+/// Whether flows of this service go by the table and its chains, and are never recorded.
+pub fn has_second_chance(config: &config::Service) -> bool {
+    config.second_chance && config.protocol == Protocol::Tcp
+}
+
+/// Whether this service's flows are in the flow table of direct return.
+pub fn is_tracked(config: &config::Service) -> bool {
+    config.forward.is_direct_return() && config.tracking && !has_second_chance(config)
+}
+
+/// The rows of a service's table, history, source addresses and chains.
+fn extents(settings: &Settings) -> [Range<u32>; 4] {
+    let starts = [settings.table, settings.history, settings.sources, settings.chains];
+    let rows = rows(settings);
+    std::array::from_fn(|n| if starts[n] == 0 { 0..0 } else { starts[n]..starts[n] + rows[n] })
+}
+
+/// How many rows each of those takes.
+fn rows(settings: &Settings) -> [u32; 4] {
+    let slots = settings.table_size as usize;
+    let sources: usize = settings.source_counts.map(usize::from).iter().sum();
+    [slots.div_ceil(SLOTS_PER_WORD), slots, sources * 2, slots * chain::WORDS_PER_SLOT]
+        .map(|words| words.div_ceil(Map::Arena.words()) as u32)
+}
+
+/// Whether a flow has the same slot under both.
+fn same_slots(old: &Settings, new: &Settings) -> bool {
+    let by_source = |settings: &Settings| settings.flags.has(Flags::HASH_ON_SOURCE);
+    old.table_size == new.table_size && by_source(old) == by_source(new)
+}
+
+/// The settings for `service`, with new rows for the parts that differ from `old`.
+fn lay_out(
+    maps: &Maps,
+    space: &mut Space,
+    old: &Settings,
+    service: &Service,
+    ids: &[Id],
+) -> Settings {
+    let config = &service.config;
+    let v4_sources = config.source_addresses.iter().filter(|source| source.is_ipv4()).count();
+    let mut new = Settings {
+        flags: Flags::default()
+            .with(Flags::TRACKING, is_tracked(config))
+            .with(Flags::HASH_ON_SOURCE, config.hash_on == HashOn::Source)
+            .with(Flags::NAT, config.forward == Forward::Nat)
+            .with(Flags::PRESERVE_CLIENT, config.preserve_client),
+        table_size: config.table_size.get(),
+        idle_timeout: config.idle_timeout.as_secs() as u32,
+        source_counts: [v4_sources, config.source_addresses.len() - v4_sources].map(|n| n as u16),
+        ..Settings::default()
+    };
+    let [table_rows, history_rows, source_rows, chain_rows] = rows(&new);
+    let old_table = maps::read(maps.arena(extents(old)[0].clone()));
+    let unchanged = same_slots(old, &new)
+        && !has_second_chance(config)
+        && table_words(service, ids).zip(old_table).all(|(new, old)| new == old);
+    new.table = if unchanged { old.table } else { space.take(table_rows) };
+    // Only a table that has changed under tracked flows needs a history.
+    if new.flags.has(Flags::TRACKING) && old.table != 0 {
+        new.history = match old.history {
+            start @ 1.. if same_slots(old, &new) => start,
+            _ if unchanged => 0,
+            _ => space.take(history_rows),
+        };
+    }
+    if source_rows > 0 {
+        new.sources = space.take(source_rows);
+    }
+    if has_second_chance(config) {
+        new.chains = space.take(chain_rows);
+    }
+    new
+}
+
+/// The words of a service's table. With no backend to take flows, every slot has none.
+fn table_words(service: &Service, ids: &[Id]) -> impl Iterator<Item = u64> {
+    let words = service.slots().chunks(SLOTS_PER_WORD);
+    let words = words.map(|slots| Id::pack(slots.iter().map(|&n| ids[usize::from(n)])));
+    words.chain(std::iter::repeat(0))
+}
+
+/// IPv4 first.
+fn source_addresses(config: &config::Service) -> Vec<Address> {
+    let mut sources = config.source_addresses.clone();
+    sources.sort();
+    sources.into_iter().map(Into::into).collect()
+}
+
+/// Marks the slots whose flows may no longer be on their owner. This comes before the new table
+/// is published, so that no packet sees a moved slot unmarked.
+fn mark_moves(maps: &Maps, old: &Settings, new: &Settings, now: u32) {
+    let [table, history, ..] = extents(new).map(|rows| maps.arena(rows));
+    let idle_timeout = old.idle_timeout.max(new.idle_timeout);
+    if new.history != old.history {
+        maps::fill(history, std::iter::repeat(0));
+    }
+    if !same_slots(old, new) {
+        return history.iter().for_each(|slot| History(slot).moving(Id::NONE, now, idle_timeout));
+    }
+    let before = maps::read(maps.arena(extents(old)[0].clone()));
+    let words = before.zip(maps::read(table)).zip(history.chunks(SLOTS_PER_WORD));
+    for ((before, after), slots) in words.filter(|((before, after), _)| before != after) {
+        for (n, slot) in (0..).zip(slots) {
+            let owner = Id::unpack(before, n);
+            if owner != Id::unpack(after, n) && owner != Id::NONE {
+                History(slot).moving(owner, now, idle_timeout);
+            }
+        }
+    }
+}
+
+/// Finds a directory, as small as will do, in which every listener has a place.
+fn arrange(
+    space: &mut Space,
+    wanted: &HashMap<Listener, Settings>,
+) -> (Directory, BTreeMap<u32, (Listener, Settings)>) {
+    let mut rows = 4 * wanted.len() as u32 + 32;
+    loop {
+        let directory = Directory { start: space.take(rows), rows };
+        let mut entries = BTreeMap::new();
+        // Services choose first, since their packets are the many.
+        let (services, addresses): (Vec<_>, Vec<_>) =
+            wanted.iter().partition(|(l, _)| l.protocol != 0);
+        let placed = services.into_iter().chain(addresses).all(|(listener, settings)| {
+            let free = directory.places(listener).find(|row| !entries.contains_key(row));
+            free.map(|row| entries.insert(row, (*listener, *settings))).is_some()
+        });
+        if placed {
+            return (directory, entries);
+        }
+        space.give_back(directory.extent());
+        rows += rows / 2;
+    }
+}

@@ -1,0 +1,130 @@
+//! Writes the table and the chains of a service with second chance.
+
+use super::{
+    Installed, extents,
+    owners::{Slot, Standing, Wait},
+    roster::Roster,
+};
+use crate::{
+    kernel::{Maps, maps},
+    snapshot::Service,
+};
+use maglev_packet::{
+    backend::{Id, Keeps},
+    chain::{self, Chain},
+    service::{self, Listener, SLOTS_PER_WORD, Settings},
+};
+use std::time::Duration;
+
+/// How long balancers may differ over a change, beyond what their health checks add.
+const SKEW: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct SecondChance {
+    pub slots: Vec<Slot>,
+    /// When the slots that are waiting may move.
+    pub settles_at: Option<u32>,
+    /// How often a slot has forgotten an owner for lack of room.
+    pub overflows: u64,
+}
+
+impl SecondChance {
+    /// Carries on from what packets are being told now.
+    pub fn adopt(maps: &Maps, settings: &Settings) -> Self {
+        let slot = |index| {
+            let mut slot = Slot::default();
+            slot.owner = service::owner(maps, settings.table, index);
+            if settings.chains != 0 {
+                slot.remember(Chain::of(maps, settings.chains, index).ids(), |_| Standing::Resting);
+            }
+            slot
+        };
+        Self { slots: (0..settings.table_size).map(slot).collect(), ..Self::default() }
+    }
+
+    pub fn is_due(&self, now: u32) -> bool {
+        self.settles_at.is_some_and(|at| at <= now)
+    }
+
+    pub fn write(
+        &mut self,
+        maps: &Maps,
+        standings: &Standings,
+        new: &Installed,
+        service: &Service,
+        now: u32,
+    ) {
+        let standing = |id| standings.of(id);
+        let wait = match self.settles_at {
+            None => Wait::Idle,
+            Some(at) if at > now => Wait::Running,
+            Some(_) => Wait::Over,
+        };
+        self.slots.resize(new.settings.table_size as usize, Slot::default());
+        let [table, _, _, chains] = extents(&new.settings).map(|rows| maps.arena(rows));
+        let (mut ids, before) = (Vec::new(), self.overflows);
+        let places = chains.chunks(chain::WORDS_PER_SLOT);
+        for ((index, slot), place) in self.slots.iter_mut().enumerate().zip(places) {
+            let wanted = service.slots().get(index).map_or(Id::NONE, |&n| new.ids[usize::from(n)]);
+            self.overflows += u64::from(slot.follow(wanted, wait, standing));
+            let walk = service.table.iter().flat_map(|table| table.walk(index as u64));
+            let mut serving = walk.filter(|&n| service.backends[n].serving).map(|n| new.ids[n]);
+            let successor = serving.find(|&id| id != slot.owner).unwrap_or(Id::NONE);
+            slot.chain(successor, standing, &mut ids);
+            // An agent passes a packet on in the outer header that it came in.
+            ids.retain(|&id| maps.backend(id).family() == maps.backend(slot.owner).family());
+            maps::fill(place, chain::pack(&ids));
+        }
+        let words = self.slots.chunks(SLOTS_PER_WORD);
+        maps::fill(table, words.map(|slots| Id::pack(slots.iter().map(|slot| slot.owner))));
+
+        let checks =
+            service.config.health.as_ref().map_or(Duration::ZERO, |health| health.interval);
+        // The clock counts whole seconds, so one more makes sure of the wait.
+        let end = now + (SKEW + checks).as_secs() as u32 + 1;
+        let running = self.settles_at.filter(|_| wait == Wait::Running);
+        self.settles_at = self.slots.iter().any(Slot::is_waiting).then(|| running.unwrap_or(end));
+        if self.overflows > before {
+            let (name, count) = (&service.config.name, self.overflows - before);
+            tracing::warn!(
+                "service {name:?}: {count} slots have had more owners than a packet can name, \
+                 so flows on the oldest may break"
+            );
+        }
+    }
+}
+
+/// The standing of every id.
+pub struct Standings(Vec<Standing>);
+
+impl Standings {
+    pub fn new(
+        maps: &Maps,
+        roster: &Roster,
+        listener: &Listener,
+        service: &Service,
+        ids: &[Id],
+    ) -> Self {
+        let mut all = vec![Standing::Gone; Id::COUNT as usize];
+        for (id, _) in roster.of(listener) {
+            all[usize::from(id.0)] = Standing::Removed;
+        }
+        for (id, backend) in ids.iter().zip(&service.backends) {
+            all[usize::from(id.0)] = match backend {
+                _ if backend.serving => Standing::Serving,
+                _ if backend.down => Standing::Down,
+                _ => Standing::Resting,
+            };
+        }
+        for (id, _) in
+            roster.of(listener).filter(|(id, _)| maps.backend(*id).keeps() == Keeps::Nothing)
+        {
+            all[usize::from(id.0)] = Standing::Gone;
+        }
+        Self(all)
+    }
+
+    pub fn of(&self, id: Id) -> Standing {
+        self.0[usize::from(id.0)]
+    }
+}
