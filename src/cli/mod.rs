@@ -3,12 +3,15 @@
 mod agent;
 mod backend;
 mod check;
+mod compare;
 mod demo;
 mod detach;
 mod explain;
 mod flows;
+mod lookup;
 mod output;
 mod plan;
+mod pool;
 mod reload;
 mod run;
 mod status;
@@ -52,6 +55,10 @@ enum Command {
     Agent(agent::Args),
     /// Take the packet path's programs off this host, and drop its pinned flows
     Detach(detach::Args),
+    /// Print the backend of each key on standard input
+    Lookup(lookup::Args),
+    /// Compare hashing algorithms: what moves, how even they are and what they cost
+    Compare(compare::Args),
     /// Run a backend to try things on, which says who it is
     TestBackend(test_backend::Args),
 }
@@ -70,6 +77,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Flows(args) => flows::run(args),
         Command::Agent(args) => agent::run(args),
         Command::Detach(args) => detach::run(args),
+        Command::Lookup(args) => lookup::run(args),
+        Command::Compare(args) => compare::run(args),
         Command::TestBackend(args) => test_backend::run(args),
     }
 }

@@ -10,22 +10,39 @@ use std::{collections::BTreeSet, iter::successors};
 
 /// Arcs considered for each token.
 const CANDIDATES: usize = 96;
+/// How many tokens each way a candidate is judged by. Only very unequal weights reach further.
+const HORIZON: usize = 48;
 /// The least share of an arc left on either side of a new token. Slivers are of no use later.
 const MARGIN: f64 = 0.2;
 /// The weight of Σ arc² in the cost. Arcs of like length leave later newcomers good choices.
 const EVEN_ARCS: f64 = 0.02;
 const CIRCLE: f64 = 4_294_967_296.0;
 
-/// The positions of each backend's tokens.
-pub(super) fn allocate(backends: &Backends, tokens: u32, replicas: usize) -> Vec<Vec<u32>> {
-    let nodes = vec![Node::default(); backends.len()];
-    let mut ring = Allocator { replicas, tokens: Vec::new(), nodes, by_load: BTreeSet::new() };
-    for (order, &index) in backends.listed().iter().enumerate() {
-        let count = tokens * backends[usize::from(index)].weight();
-        match order {
-            0 => ring.found(index, count),
-            _ => (0..count).rev().for_each(|later| ring.add_token(index, later)),
-        }
+/// The positions of each backend's tokens, given those already `placed`, in order round the ring.
+pub(super) fn allocate(
+    mut placed: Vec<(u32, u16)>,
+    backends: &Backends,
+    tokens: u32,
+    replicas: usize,
+) -> Vec<Vec<u32>> {
+    let wanted = |index: u16| tokens * backends[usize::from(index)].weight();
+    let mut held = vec![0; backends.len()];
+    placed.retain(|&(_, owner)| {
+        held[usize::from(owner)] += 1;
+        held[usize::from(owner)] <= wanted(owner)
+    });
+    if placed.is_empty() {
+        // The first backend's tokens lie roughly evenly. Exactly equal arcs would be used up in step.
+        let first = backends.listed()[0];
+        let spacing = (1 << 32) / u64::from(wanted(first));
+        let position = |id| (id * spacing + scatter(0, id) % (spacing / 2)) as u32;
+        placed.extend((0..wanted(first).into()).map(|id| (position(id), first)));
+    }
+
+    let mut ring = Allocator::new(&placed, backends.len(), replicas);
+    for &index in backends.listed() {
+        let missing = wanted(index) - ring.nodes[usize::from(index)].tokens.len() as u32;
+        (0..missing).rev().for_each(|later| ring.add_token(index, later));
     }
     let positions = |node: &Node| node.tokens.iter().map(|&id| ring.tokens[id].position).collect();
     ring.nodes.iter().map(positions).collect()
@@ -72,21 +89,40 @@ struct Allocator {
 }
 
 impl Allocator {
-    /// The first backend's tokens lie roughly evenly. Exactly equal arcs would be used up in step.
-    fn found(&mut self, owner: u16, count: u32) {
-        let count = count as usize;
-        let spacing = (1 << 32) / count as u64;
-        self.tokens.extend((0..count).map(|id| Token {
-            position: (id as u64 * spacing + scatter(0, id as u64) % (spacing / 2)) as u32,
+    fn new(placed: &[(u32, u16)], nodes: usize, replicas: usize) -> Self {
+        let count = placed.len();
+        let link = |(id, &(position, owner))| Token {
+            position,
             owner,
             previous: (id + count - 1) % count,
             next: (id + 1) % count,
-        }));
-        let replicas = self.replicas;
-        self.update(owner, |node| {
-            node.tokens.extend(0..count);
-            node.loads[..replicas].fill(CIRCLE);
-        });
+        };
+        let tokens = placed.iter().enumerate().map(link).collect();
+        let mut ring = Self {
+            replicas,
+            tokens,
+            nodes: vec![Node::default(); nodes],
+            by_load: BTreeSet::new(),
+        };
+
+        // Backwards, each arc's replicas follow from the next arc's. The first lap only finds them.
+        let mut holders = Holders::default();
+        for step in (0..2 * count).rev() {
+            holders.push_front(placed[step % count].1);
+            holders.len = holders.len.min(replicas);
+            if step < count {
+                let length = ring.length(step);
+                for (place, &node) in holders.nodes[..holders.len].iter().enumerate() {
+                    ring.nodes[usize::from(node)].loads[place..replicas]
+                        .iter_mut()
+                        .for_each(|load| *load += length);
+                }
+            }
+        }
+        for (id, &(_, owner)) in placed.iter().enumerate() {
+            ring.update(owner, |node| node.tokens.push(id));
+        }
+        ring
     }
 
     /// Places one token, knowing how many of the same backend's will follow.
@@ -95,7 +131,7 @@ impl Allocator {
         let mut changes = Vec::new();
         let mut best = (f64::INFINITY, 0, 0.0);
         for arc in self.candidates() {
-            self.predict(arc, owner, &mut changes);
+            self.predict(arc, owner, HORIZON, &mut changes);
             let (cost, length) = self.best_split(arc, owner, later, &changes);
             if cost < best.0 {
                 best = (cost, arc, length);
@@ -103,7 +139,7 @@ impl Allocator {
         }
 
         let (_, next, length) = best;
-        self.predict(next, owner, &mut changes);
+        self.predict(next, owner, usize::MAX, &mut changes);
         for change in changes {
             self.update(change.node, |node| {
                 node.loads[change.level] += change.fixed + change.slope * length
@@ -140,11 +176,11 @@ impl Allocator {
     }
 
     /// Lists the changes of load if `newcomer` put a token in this arc.
-    fn predict(&self, arc: usize, newcomer: u16, changes: &mut Vec<Change>) {
+    fn predict(&self, arc: usize, newcomer: u16, horizon: usize, changes: &mut Vec<Change>) {
         changes.clear();
         let mut holders = Holders::default();
         let mut id = arc;
-        loop {
+        for _ in 0..horizon {
             let Token { owner, next, .. } = self.tokens[id];
             holders.push_back(owner);
             id = next;
@@ -168,7 +204,7 @@ impl Allocator {
         take(&holders, 0, 0.0, 1.0);
         let mut between = Holders::default();
         let mut id = arc;
-        loop {
+        for _ in 0..horizon {
             id = self.tokens[id].previous;
             let owner = self.tokens[id].owner;
             between.push_back(owner);
@@ -178,7 +214,7 @@ impl Allocator {
             holders.push_front(owner);
             if id == arc {
                 // All the way round, and back at the rest of the split arc.
-                break take(&holders, between.len, self.length(id), -1.0);
+                return take(&holders, between.len, self.length(id), -1.0);
             }
             take(&holders, between.len, self.length(id), 0.0);
         }

@@ -10,7 +10,7 @@ use crate::{Backend, Backends, Error, Placement, Stop, owners::count_owning};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// How many points a lookup compares at once.
-const WINDOW: usize = 8;
+const WINDOW: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 enum KeyHash {
@@ -103,42 +103,54 @@ impl Ring {
     /// each unit of its weight where they even the load most, as Cassandra's nodes do. The load is
     /// evened for every replication factor from 1 to `replicas`.
     ///
-    /// Adding a backend at the end of the list leaves the others' tokens where they were. To take
-    /// one out and leave them so, use [`without`](Self::without).
+    /// To change the backends and keep the tokens already placed, use [`reallocate`](Self::reallocate).
+    pub fn allocated(backends: &Backends, tokens: u32, replicas: usize) -> Result<Self, Error> {
+        Self::allocate(Vec::new(), KeyHash::Xxh3, backends, tokens, replicas)
+    }
+
+    /// An [`allocated`](Self::allocated) ring for other backends, on which those that stay keep
+    /// their tokens, as many as their weights now allow. Only the missing tokens are placed.
     ///
     /// ```
-    /// use maglev_hash::{Backends, Placement, Ring};
+    /// use maglev_hash::{Backends, Ring};
     ///
-    /// let ring = Ring::allocated(&Backends::new(["a", "b", "c", "d"])?, Ring::DEFAULT_TOKENS, 3)?;
-    /// assert_eq!(ring.points().count(), 64);
-    /// assert_eq!(ring.without("b")?.points().count(), 48);
+    /// let before = Ring::allocated(&Backends::new(["a", "b", "c"])?, 16, 3)?;
+    /// let after = before.reallocate(&Backends::new(["a", "c", "d"])?, 16, 3)?;
+    /// let kept = before.points().filter(|(_, owner)| owner.name() != "b");
+    /// assert!(kept.eq(after.points().filter(|(_, owner)| owner.name() != "d")));
     /// # Ok::<(), maglev_hash::Error>(())
     /// ```
-    pub fn allocated(backends: &Backends, tokens: u32, replicas: usize) -> Result<Self, Error> {
+    pub fn reallocate(
+        &self,
+        backends: &Backends,
+        tokens: u32,
+        replicas: usize,
+    ) -> Result<Self, Error> {
+        let staying = |(position, owner): (u32, &Backend)| {
+            Some((position, backends.index_of(owner.name())? as u16))
+        };
+        Self::allocate(
+            self.points().filter_map(staying).collect(),
+            self.key_hash,
+            backends,
+            tokens,
+            replicas,
+        )
+    }
+
+    fn allocate(
+        placed: Vec<(u32, u16)>,
+        key_hash: KeyHash,
+        backends: &Backends,
+        tokens: u32,
+        replicas: usize,
+    ) -> Result<Self, Error> {
         count_up_to(Self::MAX_TOKENS, backends, tokens)?;
         if !(1..=Self::MAX_REPLICAS).contains(&replicas) {
             return Err(Error::Replicas(replicas));
         }
-        let positions = allocate::allocate(backends, tokens, replicas);
-        Ok(Self::build(backends, KeyHash::Xxh3, |index, _| positions[index].iter().copied()))
-    }
-
-    /// This ring less any backend of this name, with every other point where it was.
-    pub fn without(&self, name: &str) -> Result<Self, Error> {
-        let listed = self.backends.listed().iter().map(|&index| &self.backends[usize::from(index)]);
-        let rest = Backends::weighted(
-            listed.filter(|b| b.name() != name).map(|b| (b.name(), b.weight())),
-        )?;
-        let mut positions = vec![Vec::new(); rest.len()];
-        for (position, owner) in self.points() {
-            if let Some(index) = rest.index_of(owner.name()) {
-                positions[index].push(position);
-            }
-        }
-        if positions.iter().all(Vec::is_empty) {
-            return Err(Error::NoPoints);
-        }
-        Ok(Self::build(&rest, self.key_hash, |index, _| positions[index].iter().copied()))
+        let positions = allocate::allocate(placed, backends, tokens, replicas);
+        Ok(Self::build(backends, key_hash, |index, _| positions[index].iter().copied()))
     }
 
     /// Every point's position and owner, in order.
@@ -167,8 +179,9 @@ impl Ring {
         let positions = points.iter().map(|point| (point >> 16) as u32);
         let positions: Box<[u32]> = positions.chain([u32::MAX; WINDOW]).collect();
 
-        // One or two points to an entry, so that a window nearly always holds the answer.
-        let bits = owners.len().ilog2().max(1);
+        // About one point to an entry, so that a window nearly always holds the answer. An index
+        // that is outgrowing the cache gets half as many entries.
+        let bits = owners.len().ilog2() + u32::from(owners.len() < 1 << 15);
         let shift = u32::BITS - bits;
         let mut index = vec![0; 1 << bits].into_boxed_slice();
         positions[..owners.len()].iter().for_each(|at| index[(at >> shift) as usize] += 1);

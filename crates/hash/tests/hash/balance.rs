@@ -44,6 +44,22 @@ fn allocated_tokens_reach_cassandras_bound() {
 }
 
 #[test]
+fn reallocation_keeps_tokens_and_restores_the_balance() {
+    let before = Ring::allocated(&equal(20), 16, 3).unwrap();
+    let backends = pool([1, 1, 3].into_iter().chain([1; 22]));
+    let after = before.reallocate(&backends, 16, 3).unwrap();
+    let has = |ring: &Ring, position: u32, name: &str| {
+        ring.points().any(|(at, b)| (at, b.name()) == (position, name))
+    };
+    assert!(before.points().all(|(position, owner)| has(&after, position, owner.name())));
+    assert!(busiest(ring_loads(&after, 3)) <= 1.083);
+
+    let shrunk = after.reallocate(&equal(10), 16, 3).unwrap();
+    assert_eq!(shrunk.points().len(), 160);
+    assert!(shrunk.points().all(|(position, owner)| has(&after, position, owner.name())));
+}
+
+#[test]
 fn tables_follow_weights_and_starve_nobody() {
     for heavy in [2, 10, 1000, 100_000] {
         for fill in FILLS {

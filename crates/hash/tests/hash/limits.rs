@@ -33,7 +33,6 @@ fn bad_settings_are_refused() {
     assert_eq!(Ring::new(&two, 0).unwrap_err(), Error::NoPoints);
     assert!(matches!(Ring::new(&two, u32::MAX), Err(Error::TooManyPoints { .. })));
     assert_eq!(Ring::allocated(&two, 16, 0).unwrap_err(), Error::Replicas(0));
-    assert_eq!(Ring::ketama(&equal(1)).without("node-00000").unwrap_err(), Error::NoBackends);
     assert!(matches!(Slots::new(&two, 1), Err(Error::SlotCount { .. })));
     assert!(matches!(
         Slots::from_owners(&two, ["other"]),

@@ -153,7 +153,7 @@ proptest! {
     fn a_newcomer_leaves_allocated_tokens_where_they_were(members in members(2..12, 3)) {
         let (last, earlier) = members.split_last().unwrap();
         let [before, after] = [earlier, &members].map(|list| Ring::allocated(&set(list), 16, 3).unwrap());
-        prop_assert!(after.without(&last.0).unwrap().points().eq(before.points()));
+        prop_assert!(after.points().filter(|(_, owner)| owner.name() != last.0).eq(before.points()));
     }
 
     #[test]
