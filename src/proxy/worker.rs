@@ -25,12 +25,7 @@ use tokio::{
     runtime::{Builder, LocalOptions, LocalRuntime},
     sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
     task::{JoinHandle, spawn_local},
-    time::timeout,
 };
-
-/// A timer that is always due soon. Without one, tokio spends a system call on waking itself for
-/// each new connection's timer.
-const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// The least time between two warnings of a shortage.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -157,12 +152,12 @@ impl Worker {
     }
 
     fn run(self: Rc<Self>, runtime: &LocalRuntime, mut jobs: UnboundedReceiver<Job>) {
+        runtime.spawn_local(tcp::Connections::keep(self.clone()));
         loop {
             let next = match self.frozen.get() {
-                true => Ok(jobs.blocking_recv()),
-                false => runtime.block_on(async { timeout(HEARTBEAT, jobs.recv()).await }),
+                true => jobs.blocking_recv(),
+                false => runtime.block_on(jobs.recv()),
             };
-            let Ok(next) = next else { continue };
             let Some(job) = next else { return };
             let reply = {
                 let _context = runtime.enter();

@@ -66,7 +66,12 @@ impl Workload {
 
     /// Our row, a peer's, and the bound on the first's figure over the second's.
     pub fn targets(self) -> Vec<(Row, Row, f64)> {
-        let bound = if self == Self::Memory { 0.5 } else { 1.0 };
+        let bound = match self {
+            // A count to explain the other figures, and no end in itself.
+            Self::Syscalls => return Vec::new(),
+            Self::Memory => 0.5,
+            _ => 1.0,
+        };
         let mut targets = vec![(Row::Proxy, Row::Haproxy, bound), (Row::Proxy, Row::Nginx, bound)];
         if matches!(self, Self::Requests | Self::Connections | Self::Bulk) {
             let peers = [(Row::Routing, 0.95), (Row::Nftables, 1.0), (Row::Haproxy, 1.8)];

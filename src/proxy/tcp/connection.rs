@@ -1,13 +1,18 @@
 //! One TCP connection, from accept to close: admit, read a PROXY header, connect, relay.
 
+mod saved;
+
+pub use saved::SavedConnection;
+
 use super::{
     header::{self, Ends},
-    stream::{Buffers, Fault, Peer, Progress, Stream},
+    peer::{Peer, reset_on_close},
+    stream::{Buffers, Fault, Stream},
 };
 use crate::{
     proxy::{
         counters::Way,
-        flow::{End, Flow, Refusal, SavedFlow},
+        flow::{End, Flow, Refusal},
         listener::set_connection_options,
         route::Route,
         worker::Worker,
@@ -73,11 +78,6 @@ impl From<Refusal> for End {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
     }
-}
-
-/// Makes closing `socket` send a reset, so that its peer cannot take the end for a clean one.
-pub fn reset_on_close(socket: &Socket) {
-    let _ = socket.set_linger(Some(Duration::ZERO));
 }
 
 impl Connection {
@@ -265,6 +265,24 @@ impl Connection {
         Poll::Pending
     }
 
+    /// Whether a short message waits for [`Self::write_deferred`].
+    pub fn has_deferred(&self) -> bool {
+        self.stage == Stage::Relaying && (self.upstream.deferred || self.downstream.deferred)
+    }
+
+    /// Returns whether all went out. If not, the connection must be polled.
+    pub fn write_deferred(&mut self, buffers: &mut Buffers) -> bool {
+        let (Stage::Relaying, Some(backend)) = (self.stage, &self.backend) else { return true };
+        if let Err(error) = self.upstream.write_deferred(backend, buffers) {
+            self.fail(Side::Backend, &error);
+        } else if let Err(error) = self.downstream.write_deferred(&self.client, buffers) {
+            self.fail(Side::Client, &error);
+        }
+        self.stage == Stage::Relaying
+            && !self.upstream.holds_bytes()
+            && !self.downstream.holds_bytes()
+    }
+
     fn count(&mut self, worker: &Worker) {
         let mut active = false;
         for (stream, way) in [(&mut self.upstream, Way::In), (&mut self.downstream, Way::Out)] {
@@ -347,65 +365,5 @@ impl Connection {
             self.sockets().for_each(reset_on_close);
         }
         self.flow.record(worker, end);
-    }
-}
-
-/// A connection, as one process hands it to the next. Its sockets and held bytes travel beside it.
-#[derive(Serialize, Deserialize)]
-pub struct SavedConnection {
-    pub flow: SavedFlow,
-    pub state: SavedState,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct SavedState {
-    stage: Stage,
-    due_in: Duration,
-    tried: Vec<SocketAddr>,
-    /// Upstream, then downstream.
-    streams: [SavedStream; 2],
-}
-
-#[derive(Serialize, Deserialize)]
-struct SavedStream {
-    progress: Progress,
-    held: usize,
-    uncounted: u64,
-}
-
-impl Connection {
-    /// Appends the held bytes to `bytes`. The connection can go on here as if nothing had happened.
-    pub fn save(&mut self, bytes: &mut Vec<u8>) -> io::Result<SavedConnection> {
-        self.upstream.empty_pipe()?;
-        self.downstream.empty_pipe()?;
-        let streams = [&self.upstream, &self.downstream].map(|stream| {
-            bytes.extend_from_slice(stream.held());
-            let Stream { progress, uncounted, .. } = *stream;
-            SavedStream { progress, held: stream.held().len(), uncounted }
-        });
-        let due_in = self.due.duration_since(Instant::now());
-        let state = SavedState { stage: self.stage, due_in, tried: self.tried.clone(), streams };
-        Ok(SavedConnection { flow: self.flow.save(), state })
-    }
-
-    /// Takes this connection's share from the front of `sockets` and of `bytes`.
-    pub fn restore(
-        flow: Flow,
-        saved: SavedState,
-        sockets: &mut impl Iterator<Item = Socket>,
-        bytes: &mut &[u8],
-    ) -> io::Result<Self> {
-        let mut socket = || sockets.next().ok_or(ErrorKind::UnexpectedEof);
-        let mut connection = Self::accepted(flow, socket()?)?;
-        if !matches!(saved.stage, Stage::Accepted | Stage::AwaitingHeader) {
-            connection.backend = Some(Peer::new(socket()?)?);
-        }
-        let streams = [&mut connection.upstream, &mut connection.downstream];
-        for (stream, saved) in streams.into_iter().zip(saved.streams) {
-            stream.hold(bytes.split_off(..saved.held).ok_or(ErrorKind::UnexpectedEof)?.to_vec());
-            (stream.progress, stream.uncounted) = (saved.progress, saved.uncounted);
-        }
-        let due = Instant::now() + saved.due_in;
-        Ok(Self { stage: saved.stage, due, tried: saved.tried, ..connection })
     }
 }

@@ -3,20 +3,19 @@
 //! Bytes pass through the worker's one buffer, or a pipe once they come in bulk. A stream keeps
 //! only what its sink would not take, and reads no more until that is gone.
 
-use super::pipe::{Pipe, Pipes};
-use crate::{
-    proxy::descriptors::Descriptors,
-    sys::socket::{Watched, watch},
+use super::{
+    peer::Peer,
+    pipe::{Pipe, Pipes},
 };
+use crate::proxy::descriptors::Descriptors;
+use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
-use socket2::Socket;
 use std::{
-    io::{self, ErrorKind::WouldBlock, Read},
+    io::{self, ErrorKind::WouldBlock},
     mem,
     net::Shutdown,
     task::{Context, Poll, ready},
 };
-use tokio::io::Interest;
 
 const BUFFER: usize = 64 << 10;
 
@@ -32,57 +31,6 @@ pub struct Buffers {
 impl Buffers {
     pub fn new(descriptors: Descriptors) -> Self {
         Self { bytes: vec![0; BUFFER].into(), pipes: Pipes::new(descriptors) }
-    }
-}
-
-/// The socket to a client or to a backend.
-pub struct Peer(Watched);
-
-impl Peer {
-    pub fn new(socket: Socket) -> io::Result<Self> {
-        watch(socket, Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY).map(Self)
-    }
-
-    pub fn socket(&self) -> &Socket {
-        self.0.get_ref()
-    }
-
-    /// Whether the kernel has told of `event`. This costs no system call.
-    fn has_seen(&self, event: Interest) -> bool {
-        self.0.try_io(event, |_| Ok(())).is_ok()
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.has_seen(Interest::ERROR)
-    }
-
-    /// Whether a short read shows that nothing more is waiting. It does not once the stream's end
-    /// has come, nor with urgent data, at whose mark reads stop early.
-    fn short_read_is_final(&self) -> bool {
-        !self.has_seen(Interest::PRIORITY)
-    }
-
-    fn take_error(&self) -> io::Error {
-        let error = self.socket().take_error().ok().flatten();
-        error.unwrap_or_else(|| io::ErrorKind::ConnectionReset.into())
-    }
-
-    /// Ready once a connect has succeeded or failed.
-    pub fn poll_connected(&self, cx: &mut Context) -> Poll<io::Result<()>> {
-        ready!(self.0.poll_write_ready(cx))?.retain_ready();
-        Poll::Ready(if self.has_failed() { Err(self.take_error()) } else { Ok(()) })
-    }
-
-    /// Ready if the peer resets. A peer that is being read needs no such watch.
-    pub fn poll_failure(&self, cx: &mut Context) -> Poll<io::Error> {
-        while !self.has_failed() {
-            // A failure wakes writers, and to wait as one we must forget that there is room.
-            match ready!(self.0.poll_write_ready(cx)) {
-                Ok(mut room) if !room.ready().is_write_closed() => room.clear_ready(),
-                _ => return Poll::Pending,
-            }
-        }
-        Poll::Ready(self.take_error())
     }
 }
 
@@ -122,6 +70,8 @@ pub struct Stream {
     /// The sink refused the last write.
     blocked: bool,
     bulk: bool,
+    /// What is held has not been offered to the sink yet: see [`Self::write_deferred`].
+    pub deferred: bool,
     /// Something was written since this was last taken.
     pub moved: bool,
 }
@@ -139,64 +89,75 @@ impl Stream {
             while self.holds_bytes() {
                 ready!(self.poll_write(to, buffers, cx)).map_err(Fault::Sink)?;
             }
-            let mut readable = ready!(from.0.poll_read_ready(cx)).map_err(Fault::Source)?;
+            let mut readable = ready!(from.poll_readable(cx)).map_err(Fault::Source)?;
             let plain = from.short_read_is_final();
             let pipe = if self.bulk && plain { buffers.pipes.take() } else { None };
+            let spliced = pipe.is_some();
             let read = match pipe {
                 Some(pipe) => self.splice(from, pipe, buffers),
-                None => {
-                    // With the end in sight, the last bytes wait to share a packet with the FIN.
-                    let ending = readable.ready().is_read_closed() && !from.has_failed();
-                    self.copy(from, to, &mut buffers.bytes, ending)?
-                }
+                None => from.receive(&mut buffers.bytes),
             };
-            match read {
-                Ok(Got::Some) if plain => readable.clear_ready(),
-                Ok(Got::Some | Got::Plenty) => {}
-                Ok(Got::End) => self.progress = Progress::Ended,
-                Err(error) if error.kind() == WouldBlock => readable.clear_ready(),
+            let len = match read {
+                Ok(len) => len,
+                Err(error) if error.kind() == WouldBlock => {
+                    readable.clear_ready();
+                    continue;
+                }
                 Err(error) => return Poll::Ready(Err(Fault::Source(error))),
+            };
+            self.uncounted += len as u64;
+            self.bulk = len >= BULK;
+            // A splice may stop short, or give 0 at an urgent mark, so its length proves nothing.
+            if spliced {
+                continue;
+            }
+            let ending = readable.ready().is_read_closed() && !from.has_failed();
+            if plain && (1..BUFFER).contains(&len) {
+                readable.clear_ready();
+            }
+            let bytes = &buffers.bytes[..len];
+            if len == 0 {
+                self.progress = Progress::Ended;
+            } else if plain && !self.bulk {
+                self.hold(bytes.to_vec());
+                (self.deferred, self.moved) = (true, true);
+                drop(ready!(from.poll_readable(cx)));
+            } else {
+                // With the end in sight, the last bytes wait to share a packet with the FIN.
+                let flags = if ending { SendFlags::MORE } else { SendFlags::empty() };
+                self.offer(to, bytes, flags).map_err(Fault::Sink)?;
             }
         }
         Poll::Ready(Ok(()))
     }
 
-    /// Reads once and writes what came. The inner result is the read's.
-    fn copy(
-        &mut self,
-        from: &Peer,
-        to: &Peer,
-        buffer: &mut [u8],
-        ending: bool,
-    ) -> Result<io::Result<Got>, Fault> {
-        let len = match from.socket().read(buffer) {
-            Ok(0) => return Ok(Ok(Got::End)),
-            Ok(len) => len,
-            Err(error) => return Ok(Err(error)),
-        };
-        self.uncounted += len as u64;
-        self.bulk = len >= BULK;
-        let flags = if ending { libc::MSG_MORE } else { 0 };
-        let sent = match to.socket().send_with_flags(&buffer[..len], flags | libc::MSG_NOSIGNAL) {
+    /// Writes what the sink takes of `bytes`, and holds the rest.
+    fn offer(&mut self, to: &Peer, bytes: &[u8], flags: SendFlags) -> io::Result<()> {
+        let sent = match to.send(bytes, flags) {
             Err(error) if error.kind() == WouldBlock => 0,
-            sent => sent.map_err(Fault::Sink)?,
+            sent => sent?,
         };
         self.moved = true;
-        self.hold(buffer[sent..len].to_vec());
-        Ok(Ok(if len == buffer.len() { Got::Plenty } else { Got::Some }))
+        self.hold(bytes[sent..].to_vec());
+        Ok(())
     }
 
-    /// A splice may stop short, or give 0 at an urgent mark, so only "would block" proves anything.
-    fn splice(&mut self, from: &Peer, mut pipe: Pipe, buffers: &mut Buffers) -> io::Result<Got> {
+    fn splice(&mut self, from: &Peer, mut pipe: Pipe, buffers: &mut Buffers) -> io::Result<usize> {
         let filled = pipe.fill(from.socket());
         match pipe.is_empty() {
             true => buffers.pipes.put_back(pipe),
             false => self.held = Held::Pipe(pipe),
         }
-        let len = filled?;
-        self.uncounted += len as u64;
-        self.bulk = len >= BULK;
-        Ok(Got::Plenty)
+        filled
+    }
+
+    /// Writes the short message that [`Self::poll_relay`] left, if it left one. Should some of it
+    /// remain, the stream must be polled again.
+    pub fn write_deferred(&mut self, to: &Peer, buffers: &mut Buffers) -> io::Result<()> {
+        match self.deferred.then(|| self.write(to, buffers)) {
+            Some(Err(error)) if error.kind() != WouldBlock => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Ready once some of the held bytes are written.
@@ -208,7 +169,7 @@ impl Stream {
     ) -> Poll<io::Result<()>> {
         loop {
             if self.blocked {
-                ready!(to.0.poll_write_ready(cx))?.clear_ready();
+                ready!(to.poll_writable(cx))?.clear_ready();
             }
             let written = self.write(to, buffers);
             self.blocked = written.as_ref().is_err_and(|error| error.kind() == WouldBlock);
@@ -219,10 +180,11 @@ impl Stream {
     }
 
     fn write(&mut self, to: &Peer, buffers: &mut Buffers) -> io::Result<()> {
+        self.deferred = false;
         let emptied = match &mut self.held {
             Held::Nothing => true,
             Held::Bytes(bytes, sent) => {
-                *sent += to.socket().send_with_flags(&bytes[*sent..], libc::MSG_NOSIGNAL)?;
+                *sent += to.send(&bytes[*sent..], SendFlags::empty())?;
                 *sent == bytes.len()
             }
             Held::Pipe(pipe) => {
@@ -253,10 +215,12 @@ impl Stream {
                 self.write(to, buffers)?;
                 continue;
             }
-            match self.copy(from, to, &mut buffers.bytes, false) {
-                Ok(Ok(Got::Some | Got::Plenty)) => {}
-                Ok(_) => self.progress = Progress::Ended,
-                Err(Fault::Source(error) | Fault::Sink(error)) => return Err(error),
+            match from.receive(&mut buffers.bytes) {
+                Ok(len @ 1..) => {
+                    self.uncounted += len as u64;
+                    self.offer(to, &buffers.bytes[..len], SendFlags::empty())?;
+                }
+                _ => self.progress = Progress::Ended,
             }
         }
         Ok(())
@@ -265,7 +229,7 @@ impl Stream {
     /// Reads once, while there is no sink yet, and holds what came after anything held before.
     /// Returns how much came.
     pub fn read_ahead(&mut self, from: &Peer, buffers: &mut Buffers) -> io::Result<usize> {
-        let len = from.socket().read(&mut buffers.bytes[..BULK])?;
+        let len = from.receive(&mut buffers.bytes[..BULK])?;
         self.uncounted += len as u64;
         match &mut self.held {
             Held::Bytes(bytes, _) => bytes.extend_from_slice(&buffers.bytes[..len]),
@@ -282,7 +246,7 @@ impl Stream {
         cx: &mut Context,
     ) -> Poll<io::Result<usize>> {
         loop {
-            let mut readable = ready!(from.0.poll_read_ready(cx))?;
+            let mut readable = ready!(from.poll_readable(cx))?;
             if let Ok(read) = readable.try_io(|_| self.read_ahead(from, buffers)) {
                 return Poll::Ready(read);
             }
@@ -295,7 +259,7 @@ impl Stream {
 
     /// Whether the source is being read, so that its failure would show.
     pub fn is_reading(&self) -> bool {
-        self.progress == Progress::Open && !self.holds_bytes()
+        self.progress == Progress::Open && (self.deferred || !self.holds_bytes())
     }
 
     /// Replaces what is held.
@@ -319,13 +283,4 @@ impl Stream {
         }
         Ok(())
     }
-}
-
-/// What a read gave.
-enum Got {
-    /// Less than there was room for.
-    Some,
-    /// Perhaps not all that is waiting.
-    Plenty,
-    End,
 }

@@ -1,0 +1,86 @@
+//! One of a connection's two sockets, and what can be known of it without asking the kernel.
+
+use crate::sys::socket::{Owner, Watched, watch};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+use socket2::Socket;
+use std::{
+    io,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+use tokio::io::{Interest, unix::AsyncFdReadyGuard};
+
+type Readiness<'a> = AsyncFdReadyGuard<'a, Owner<Socket>>;
+
+/// The socket to a client or to a backend.
+pub struct Peer(Watched);
+
+impl Peer {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        watch(socket, Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY).map(Self)
+    }
+
+    pub fn socket(&self) -> &Socket {
+        self.0.get_ref()
+    }
+
+    pub fn poll_readable(&self, cx: &mut Context) -> Poll<io::Result<Readiness<'_>>> {
+        self.0.poll_read_ready(cx)
+    }
+
+    pub fn poll_writable(&self, cx: &mut Context) -> Poll<io::Result<Readiness<'_>>> {
+        self.0.poll_write_ready(cx)
+    }
+
+    // These two go straight to the kernel: libc's versions spend time on thread cancellation.
+    pub fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(recv(self.socket(), buffer, RecvFlags::empty())?.0)
+    }
+
+    pub fn send(&self, bytes: &[u8], flags: SendFlags) -> io::Result<usize> {
+        Ok(send(self.socket(), bytes, flags | SendFlags::NOSIGNAL)?)
+    }
+
+    /// Whether the kernel has told of `event`. This costs no system call.
+    fn has_seen(&self, event: Interest) -> bool {
+        self.0.try_io(event, |_| Ok(())).is_ok()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.has_seen(Interest::ERROR)
+    }
+
+    /// Whether a short read shows that nothing more is waiting. It does not once the stream's end
+    /// has come, nor with urgent data, at whose mark reads stop early.
+    pub fn short_read_is_final(&self) -> bool {
+        !self.has_seen(Interest::PRIORITY)
+    }
+
+    pub fn take_error(&self) -> io::Error {
+        let error = self.socket().take_error().ok().flatten();
+        error.unwrap_or_else(|| io::ErrorKind::ConnectionReset.into())
+    }
+
+    /// Ready once a connect has succeeded or failed.
+    pub fn poll_connected(&self, cx: &mut Context) -> Poll<io::Result<()>> {
+        ready!(self.0.poll_write_ready(cx))?.retain_ready();
+        Poll::Ready(if self.has_failed() { Err(self.take_error()) } else { Ok(()) })
+    }
+
+    /// Ready if the peer resets. A peer that is being read needs no such watch.
+    pub fn poll_failure(&self, cx: &mut Context) -> Poll<io::Error> {
+        while !self.has_failed() {
+            // A failure wakes writers, and to wait as one we must forget that there is room.
+            match ready!(self.0.poll_write_ready(cx)) {
+                Ok(mut room) if !room.ready().is_write_closed() => room.clear_ready(),
+                _ => return Poll::Pending,
+            }
+        }
+        Poll::Ready(self.take_error())
+    }
+}
+
+/// Makes closing `socket` send a reset, so that its peer cannot take the end for a clean one.
+pub fn reset_on_close(socket: &Socket) {
+    let _ = socket.set_linger(Some(Duration::ZERO));
+}
