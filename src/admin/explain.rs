@@ -2,7 +2,7 @@
 
 use super::State;
 use crate::{
-    config::{Algorithm, HashOn, Keyword, Name},
+    config::{Algorithm, HashOn, Keyword, Name, normal},
     kernel::PacketPath,
     snapshot::{Service, Snapshot},
 };
@@ -50,7 +50,7 @@ pub struct Stop {
 }
 
 pub(super) fn find<'a>(snapshot: &'a Snapshot, name: &str) -> anyhow::Result<&'a Service> {
-    Ok(snapshot.service(name).with_context(|| format!("no service is named {name:?}"))?)
+    Ok(snapshot.service(&normal(name)).with_context(|| format!("no service is named {name:?}"))?)
 }
 
 impl Explanation {

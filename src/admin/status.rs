@@ -152,8 +152,8 @@ impl Status {
     /// The whole balancer's status, or with just one service.
     pub fn gather(daemon: &Handle, only: Option<&str>) -> anyhow::Result<Self> {
         let view = daemon.view();
-        only.map(|name| super::explain::find(&view.snapshot, name)).transpose()?;
-        let wanted = |name: &str| only.is_none_or(|only| only == name);
+        let only = only.map(|name| super::explain::find(&view.snapshot, name)).transpose()?;
+        let wanted = |name: &Name| only.is_none_or(|only| only.config.name == *name);
         let traffic = daemon.traffic();
         // A service that has changed its forward mode has flows in both planes for a while.
         let mut by_service: HashMap<_, Vec<_>> = HashMap::new();

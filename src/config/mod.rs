@@ -20,7 +20,7 @@ pub use service::{Algorithm, Forward, OnDown, Service};
 
 use anyhow::{Context, ensure};
 use reader::{Fault, Section, Value};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fs::File,
@@ -29,6 +29,7 @@ use std::{
     path::{Path, PathBuf},
     sync::Arc,
 };
+use unicode_normalization::UnicodeNormalization;
 
 /// A service's or a backend's name.
 pub type Name = Arc<str>;
@@ -200,7 +201,17 @@ fn name(text: &str) -> Result<Name, String> {
     if text.is_empty() || text.len() > limits::NAME_BYTES {
         return Err(format!("a name has 1 to {} bytes", limits::NAME_BYTES));
     }
-    Ok(text.into())
+    Ok(normal(text))
+}
+
+/// A name as it is stored. Names are hashed, so two that look alike must be the same bytes.
+pub fn normal(name: &str) -> Name {
+    name.nfc().collect::<String>().into()
+}
+
+/// Reads a name out of a request.
+pub fn deserialize_name<'de, D: Deserializer<'de>>(request: D) -> Result<String, D::Error> {
+    String::deserialize(request).map(|name| normal(&name).to_string())
 }
 
 /// The `[packet]` section.

@@ -66,6 +66,7 @@ fn a_file_as_people_save_and_type_it_reads_like_a_clean_one() {
     let typed = web("Algorithm = \"Ring\"\nidle_timeout = \"5M\"\nbackends = \" DB.test:1 \"");
     let saved = format!("\u{feff}\n\n{typed}").replace('\n', "\r\n");
     assert_eq!(Config::parse(&saved).unwrap(), Config::parse(&clean).unwrap());
+    assert_eq!(&*service(&clean.replace("web", "cafe\u{301}")).name, "caf\u{e9}");
 }
 
 #[test]

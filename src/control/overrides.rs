@@ -45,8 +45,10 @@ impl fmt::Display for Override {
 #[serde(deny_unknown_fields)]
 pub struct Command {
     pub action: Action,
+    #[serde(deserialize_with = "config::deserialize_name")]
     pub service: String,
     /// A name or an address; for `add`, an address.
+    #[serde(deserialize_with = "config::deserialize_name")]
     pub backend: String,
     /// For `weight`, and optionally for `add`.
     pub weight: Option<u32>,

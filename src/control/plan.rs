@@ -2,10 +2,11 @@
 
 use super::{Control, Outcome, probes::Verdict};
 use crate::{config::Name, snapshot::Service};
+use either::Either;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     net::{Ipv4Addr, SocketAddr},
     sync::Arc,
     time::Instant,
@@ -13,6 +14,8 @@ use std::{
 
 /// Clients tried where slots cannot be compared. The standard error is at most 0.25%.
 const SAMPLES: usize = 40_000;
+/// In place of a backend's index, where a flow would be refused.
+const REFUSED: u16 = u16::MAX;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -117,26 +120,39 @@ fn compare(name: &Name, old: Option<Arc<Service>>, new: Option<Arc<Service>>) ->
 fn moves(old: &Service, new: &Service) -> (Vec<Move>, bool) {
     let key = |s: &Service| (s.config.hash_on, s.config.listen, s.config.protocol, s.slots().len());
     let exact = key(old) == key(new) && !old.slots().is_empty();
-    let total = if exact { old.slots().len() } else { SAMPLES };
+    let renumbered = new.renumber(old);
+    let stays = |from: u16, to: u16| match from {
+        REFUSED => to == REFUSED,
+        _ => to != REFUSED && renumbered[usize::from(from)] == to,
+    };
     let mut random = fastrand::Rng::with_seed(0);
-    let mut counts: HashMap<_, u32> = HashMap::new();
-    for slot in 0..total {
-        let (from, to) = if exact {
-            (Some(old.slots()[slot].into()), Some(new.slots()[slot].into()))
-        } else {
-            let client = SocketAddr::from((Ipv4Addr::from(random.u32(..)), random.u16(..)));
-            (old.choose(client, old.config.listen), new.choose(client, new.config.listen))
-        };
-        if from.map(|i| old.backends[i].address) != to.map(|i| new.backends[i].address) {
-            *counts.entry((from, to)).or_default() += 1;
-        }
-    }
-    let mut counts: Vec<_> = counts.into_iter().collect();
-    counts.sort_unstable_by_key(|&(pair, count)| (std::cmp::Reverse(count), pair));
-    let moves = counts.into_iter().map(|((from, to), count)| Move {
-        from: from.map(|index| old.backends[index].name.clone()),
-        to: to.map(|index| new.backends[index].name.clone()),
-        share: f64::from(count) / total as f64,
+    let sample = |_| {
+        let client = SocketAddr::from((Ipv4Addr::from(random.u32(..)), random.u16(..)));
+        let choose = |s: &Service| s.choose(client, s.config.listen).map_or(REFUSED, |i| i as u16);
+        (choose(old), choose(new))
+    };
+    let (total, flows) = if exact {
+        (
+            old.slots().len(),
+            Either::Left(old.slots().iter().copied().zip(new.slots().iter().copied())),
+        )
+    } else {
+        (SAMPLES, Either::Right((0..SAMPLES).map(sample)))
+    };
+    let mut moved = Vec::new();
+    flows
+        .filter(|&(from, to)| !stays(from, to))
+        .for_each(|(from, to)| moved.push(u32::from(from) << 16 | u32::from(to)));
+    moved.sort_unstable();
+    let name = |service: &Service, index: u32| {
+        service.backends.get(index as usize).map(|backend| backend.name.clone())
+    };
+    let moves = moved.chunk_by(|a, b| a == b).map(|same| Move {
+        from: name(old, same[0] >> 16),
+        to: name(new, same[0] & 0xffff),
+        share: same.len() as f64 / total as f64,
     });
-    (moves.collect(), !exact)
+    let mut moves: Vec<_> = moves.collect();
+    moves.sort_by(|a, b| b.share.total_cmp(&a.share));
+    (moves, !exact)
 }

@@ -75,11 +75,15 @@ impl Service {
         if old.slots().len() != self.slots().len() {
             return self.slots().len() as u64;
         }
-        let index: HashMap<_, u16> = self.backends.iter().map(|b| b.address).zip(0..).collect();
-        let renumbered: Vec<_> =
-            old.backends.iter().map(|b| index.get(&b.address).map_or(u16::MAX, |&i| i)).collect();
+        let renumbered = self.renumber(old);
         let pairs = old.slots().iter().zip(self.slots());
         pairs.filter(|&(&was, &is)| renumbered[usize::from(was)] != is).count() as u64
+    }
+
+    /// For each of `old`'s backends, the index of ours at the same address, or `u16::MAX`.
+    pub fn renumber(&self, old: &Self) -> Vec<u16> {
+        let index: HashMap<_, u16> = self.backends.iter().map(|b| b.address).zip(0..).collect();
+        old.backends.iter().map(|b| index.get(&b.address).map_or(u16::MAX, |&i| i)).collect()
     }
 
     pub fn evicts(&self, backend: SocketAddr) -> bool {

@@ -26,7 +26,7 @@ pub struct Shape {
     /// Backends in each service
     #[arg(long, default_value_t = 10)]
     pub backends: u32,
-    /// Give every service the same backends
+    /// Give every service the same backends, and with them the one that is made to fail
     #[arg(long)]
     pub shared: bool,
     #[arg(long, default_value = "proxy", value_parser = ["proxy", "nat"])]
@@ -86,6 +86,9 @@ impl Rig {
     pub fn config(&self, edition: impl Fn(u32) -> u32) -> String {
         let Shape { services, backends, shared, forward } = &self.shape;
         let [a, b] = self.watched.each_ref().map(Backend::toml);
+        let health = format!(
+            r#"health = {{ port = {AGENT_PORT}, expect = "ok", interval = "200ms", rise = 1, fall = 1 }}"#
+        );
         let mut text = format!(
             r#"[[service]]
             name = "watched"
@@ -93,7 +96,7 @@ impl Rig {
             forward = "{forward}"
             hash_on = "source"
             backends = [{a}, {b}]
-            health = {{ port = {AGENT_PORT}, expect = "ok", interval = "50ms", rise = 1, fall = 1 }}
+            {health}
             "#
         );
         for service in 0..u32::from(*services) {
@@ -103,11 +106,13 @@ impl Rig {
                 let offset = (n * u32::from(*services) + pool) % (1 << 21);
                 format!("{}:{BULK_PORT}", Ipv4Addr::from(u32::from(FIRST_BACKEND) + offset))
             });
-            let (members, port) = (Vec::from_iter(members), 1000 + service);
+            let watched = self.watched.iter().filter(|_| *shared).map(|b| b.address.to_string());
+            let (members, port) = (Vec::from_iter(members.chain(watched)), 1000 + service);
+            let health = if *shared { &health } else { "" };
             let _ = writeln!(
                 text,
                 "[[service]]\nname = \"s{service}\"\nlisten = \"{SERVICE}:{port}\"\n\
-                 forward = \"{forward}\"\nbackends = {members:?}"
+                 forward = \"{forward}\"\nbackends = {members:?}\n{health}"
             );
         }
         text
