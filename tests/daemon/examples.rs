@@ -197,3 +197,23 @@ const DNS: &str = include_str!("../../deploy/examples/dns.toml");
 fn dns_is_served_over_udp_and_tcp_by_the_proxy() {
     dig_reaches_every_server_that_is_up(DNS);
 }
+
+#[test]
+#[ignore = "needs root, dnsmasq and dig"]
+fn dns_is_served_over_udp_and_tcp_by_nat() {
+    let file = DNS.replace("forward = \"proxy\"", "forward = \"nat\"").replace("replies = 1\n", "");
+    dig_reaches_every_server_that_is_up(&(file + "[packet]\nflows = 65536\n"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn drain_wait_is_refused_where_flows_are_not_counted() {
+    let site = Site::new();
+    let rest =
+        "forward = \"ipip\"\ntracking = false\nhealth.kind = \"none\"\n[packet]\nflows = 1024";
+    let file = service("web", ([10, 0, 0, 100], 80).into(), &["\"10.0.0.11\"".into()], rest);
+    let balancer = Balancer::start_on(&site.balancer, MAGLEV, &file);
+    let drain = ["backend", "drain", "--wait", "web", "10.0.0.11"];
+    assert_has(&refusal(&mut balancer.command(&drain)), "does not count flows");
+    assert_eq!(backend(&balancer, "10.0.0.11:80").state, State::Up);
+}
