@@ -2,6 +2,7 @@
 
 mod control;
 mod hash;
+mod packet;
 mod proxy;
 
 use anyhow::{Context, ensure};
@@ -15,6 +16,8 @@ enum Benchmark {
     Control(control::Args),
     /// Lookups and table builds, beside other consistent-hashing crates
     Hash(hash::Args),
+    /// Nanoseconds a packet, beside any other XDP program (needs root)
+    Packet(packet::Args),
     /// Real TCP and UDP through the proxy and NAT, beside HAProxy, nginx and nftables (needs root)
     Proxy(proxy::Args),
 }
@@ -23,6 +26,7 @@ fn main() -> anyhow::Result<()> {
     match Benchmark::parse() {
         Benchmark::Control(args) => control::run(args),
         Benchmark::Hash(args) => hash::run(args),
+        Benchmark::Packet(args) => packet::run(args),
         Benchmark::Proxy(args) => proxy::run(args),
     }
 }

@@ -8,8 +8,7 @@ use super::{
         netlink::Netlink,
         routes::{NoRoute, Route},
     },
-    pins::{self, Pins},
-    programs,
+    pins, programs,
     store::{self, roster},
 };
 use crate::config::{self, Config, Forward, Keyword, Target};
@@ -132,7 +131,7 @@ pub fn examine(config: &Config) -> anyhow::Result<Findings> {
 }
 
 fn pin_dir(config: &config::Packet) -> anyhow::Result<()> {
-    let folder = Pins::folder(config.pin_dir.as_deref())?;
+    let folder = pins::pin_folder(config.pin_dir.as_deref())?;
     ensure!(
         config.pin_dir.is_none() || pins::is_bpf_fs(&folder),
         "pin_dir is not in a BPF file system: `mount -t bpf bpf DIR` makes one"

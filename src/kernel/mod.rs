@@ -22,6 +22,7 @@ pub use backend_setup::backend_setup;
 pub use engine::detach;
 pub use maps::{Capacity, Maps};
 pub use offline::Offline;
+pub use pins::pin_folder;
 pub use report::Flow;
 pub use steering::{Steered, Steering};
 

@@ -95,9 +95,10 @@ fn capacity(snapshot: &Snapshot, cpus: u32) -> Capacity {
     let configs = || snapshot.services.iter().map(|service| &*service.config);
     let (direct, nat) =
         (configs().any(store::is_tracked), configs().any(|c| c.forward == Forward::Nat));
-    // Two tables of every service, and histories and chains for a few.
-    let tables: u32 = configs().map(|config| config.table_size.get() / 16 + 64).sum();
-    let arena_rows = tables + (1 << 16);
+    // Every service can change: two tables and a history, or two tables with their chains.
+    let per_slot = |config| if store::has_second_chance(config) { 10 } else { 3 };
+    let rows = configs().map(|config| config.table_size.get() / 16 * per_slot(config) + 64);
+    let arena_rows = rows.sum::<u32>() + (1 << 16);
     Capacity {
         arena_rows,
         tables: Capacity::tables(snapshot.config.packet.flows, direct, nat),

@@ -24,20 +24,13 @@ pub struct Pins {
 }
 
 impl Pins {
-    /// Where this namespace's pins go, under the config's `pin_dir` or the usual place.
-    pub fn folder(pin_dir: Option<&Path>) -> anyhow::Result<PathBuf> {
-        let namespace = namespace_cookie().context("the packet path needs Linux 6.1 or later")?;
-        let base = pin_dir.map_or_else(|| Path::new(BPF_FS).join("maglev"), Into::into);
-        Ok(base.join(format!("netns-{namespace}")))
-    }
-
     pub fn open(pin_dir: Option<&Path>) -> anyhow::Result<Self> {
         if pin_dir.is_none() && !is_bpf_fs(Path::new(BPF_FS)) {
             mount("bpf", BPF_FS, "bpf", MountFlags::empty(), Some(c"mode=700")).with_context(
                 || format!("cannot mount a BPF file system at {BPF_FS}: mount one, or set pin_dir"),
             )?;
         }
-        let folder = Self::folder(pin_dir)?;
+        let folder = pin_folder(pin_dir)?;
         if !is_bpf_fs(&folder) {
             bail!(
                 "{} is not in a BPF file system: `mount -t bpf bpf DIR` makes one",
@@ -106,4 +99,11 @@ impl Pins {
 pub fn is_bpf_fs(path: &Path) -> bool {
     let nearest = path.ancestors().find_map(|folder| statfs(folder).ok());
     nearest.is_some_and(|file_system| file_system.f_type as u32 == BPF_FS_MAGIC)
+}
+
+/// Where this namespace's pins go, under the config's `pin_dir` or the usual place.
+pub fn pin_folder(pin_dir: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let namespace = namespace_cookie().context("the packet path needs Linux 6.1 or later")?;
+    let base = pin_dir.map_or_else(|| Path::new(BPF_FS).join("maglev"), Into::into);
+    Ok(base.join(format!("netns-{namespace}")))
 }

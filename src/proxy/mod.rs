@@ -196,9 +196,17 @@ impl Proxy {
 
 impl DataPlane for Proxy {
     fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>> {
-        let proxied = next.services.iter().filter(|one| one.config.forward == Forward::Proxy);
-        let services: Vec<_> = proxied.cloned().collect();
-        let bound = self.bind(&services)?;
+        let forwarded = |by| next.services.iter().filter(move |one| one.config.forward == by);
+        let mut services: Vec<_> = forwarded(Forward::Proxy).cloned().collect();
+        let mut bound = self.bind(&services)?;
+        // Clients on this host never pass the packet path, so they are proxied if the address
+        // is the host's and the port is free.
+        for service in forwarded(Forward::Nat).filter(|one| one.config.listen.port() != 0) {
+            if let Ok(sockets) = self.bind(std::slice::from_ref(service)) {
+                bound.extend(sockets);
+                services.push(service.clone());
+            }
+        }
         Ok(Box::new(move || self.commit(&services, bound).context("cannot serve a listener")))
     }
 

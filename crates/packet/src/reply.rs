@@ -185,5 +185,11 @@ fn turn_round(frame: &mut impl Frame, packet: &Packet) -> Option<()> {
     let body = Sum::default().replace(header.get(icmp::TYPE_AND_CODE), reply).fold();
     header.set(icmp::TYPE_AND_CODE, reply);
     let change = Change { pseudo_header: 0, body, family, optional: false };
-    frame.patch_checksum(at + icmp::CHECKSUM.offset(), &change)
+    frame.patch_checksum(at + icmp::CHECKSUM.offset(), &change)?;
+    // A message of nothing but zeros needs the other form of a zero checksum.
+    let header = frame.bytes::<{ icmp::LEN }>(at)?;
+    if header.get(icmp::CHECKSUM) == 0 {
+        header.set(icmp::CHECKSUM, 0xffff);
+    }
+    Some(())
 }

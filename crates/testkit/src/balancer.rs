@@ -25,6 +25,15 @@ struct Setup {
     folder: TempDir,
 }
 
+/// The packet path's pins outlive its daemon, and hold kernel memory.
+impl Drop for Setup {
+    fn drop(&mut self) {
+        if self.host.is_namespace() {
+            drop(self.host.command(&self.binary).arg("detach").output());
+        }
+    }
+}
+
 impl Setup {
     fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)

@@ -50,6 +50,10 @@ impl Host {
         host
     }
 
+    pub fn is_namespace(&self) -> bool {
+        self.namespace.is_some()
+    }
+
     /// The namespace as a path, as `nsenter --net=` and `ip link set DEV netns` take it.
     #[track_caller]
     pub fn path(&self) -> String {

@@ -5,8 +5,10 @@
 mod backend;
 mod balancer;
 mod host;
+pub mod lab;
 mod load;
 mod nginx;
+pub mod packets;
 mod process;
 mod reactor;
 mod wait;

@@ -126,9 +126,11 @@ impl Store {
 
         let mut wanted = HashMap::new();
         for (&listener, installed) in services.iter().filter(|(_, s)| s.settings.table_size != 0) {
-            let flags =
-                Flags::default().with(Flags::LOCAL, local.contains(&listener.address.into()));
-            wanted.insert(listener, installed.settings);
+            let flags = installed
+                .settings
+                .flags
+                .with(Flags::LOCAL, local.contains(&listener.address.into()));
+            wanted.insert(listener, Settings { flags, ..installed.settings });
             wanted.insert(
                 Listener::of_address(listener.address),
                 Settings { flags, ..Default::default() },

@@ -19,6 +19,7 @@ use crate::balance::{Outcome, Target};
 use crate::choose::Flow;
 use crate::counters::{self, Counter, Traffic};
 use crate::parse::{Kind, Packet};
+use crate::service::Flags;
 use crate::tables::{Root, Word};
 use crate::wire::{Field, Header, ethernet, ipv4};
 use crate::{Family, Frame, Reason, Tables, Tuple, Verdict, fragments, rewrite};
@@ -41,7 +42,9 @@ pub(crate) fn from_client(
     }
     if row == index::NONE {
         if packet.tuple.is_tcp() && !packet.is_syn() {
-            return Target::Refuse(Reason::UnknownFlow);
+            // The host may have the connection, from the proxy. If not, it sends the reset.
+            let is_local = flow.service.flags().has(Flags::LOCAL);
+            return if is_local { Target::Host } else { Target::Refuse(Reason::UnknownFlow) };
         }
         let id = flow.slot_apart(tables).owner;
         if let Some(reason) = obstacle(tables, id) {

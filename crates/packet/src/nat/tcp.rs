@@ -98,6 +98,9 @@ fn conclude(
     let has = |notes: u64, side, flags| notes & flag(side, flags) != 0;
     // A side that goes on talking did not mean its reset.
     let mut notes = before & !flag(side, SENT_RESET);
+    if has(notes, side.other(), SENT_FIN) && ACKNOWLEDGED.of(own) == END.of(other) {
+        notes |= flag(side.other(), FINISHED);
+    }
     if packet.has(tcp::RST) {
         own = END.replace(own, packet.sequence);
         notes |= flag(side, SENT_RESET);
@@ -108,9 +111,6 @@ fn conclude(
         if side == Side::Backend && !has(notes, Side::Client, FINISHED) {
             notes |= BACKEND_WAITS;
         }
-    }
-    if has(notes, side.other(), SENT_FIN) && ACKNOWLEDGED.of(own) == END.of(other) {
-        notes |= flag(side.other(), FINISHED);
     }
     if side == Side::Client
         && notes & (flag(side, SENT_FIN) | BACKEND_WAITS) != 0

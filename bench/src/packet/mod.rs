@@ -1,0 +1,242 @@
+//! Nanoseconds a packet, for our XDP program and for any other that is already loaded.
+//!
+//! A driver program writes the frame of a random flow and jumps to the program under test, many
+//! times in one `BPF_PROG_TEST_RUN`. The time of a program that only swaps Ethernet addresses is
+//! subtracted. Nothing is attached and nothing is sent.
+
+mod driver;
+mod script;
+
+use crate::median;
+use anyhow::Context;
+use aya::programs::{ProgramFd, loaded_programs};
+use clap::ValueEnum;
+use driver::Driver;
+use indicatif::ProgressBar;
+use maglev_lb::{
+    config::Config,
+    control::Control,
+    kernel::{Offline, programs},
+    snapshot::Snapshot,
+};
+use maglev_packet::backend::{Hop, Macs};
+use maglev_testkit::packets::{ACK, Ip, SYN, Segment};
+use script::Script;
+use std::{
+    fmt::Write,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// Some balancers learn no more flows than this in a second.
+const SLOWEST_LEARNER: f64 = 100_000.0;
+const PACKETS_A_RUN: u32 = 500_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Another loaded XDP program, set up for the same services: TCP port 80 of 10.200.0.1 or
+    /// fd00:200::1 and the addresses after it
+    #[arg(long, value_name = "NAME=ID", value_parser = peer)]
+    peer: Vec<(String, u32)>,
+    #[arg(long, default_value = "ipip", value_parser = ["l2", "ipip", "gre", "gue"])]
+    forward: String,
+    /// IPv6 services and backends
+    #[arg(long)]
+    ipv6: bool,
+    #[arg(long, default_value_t = 1)]
+    services: u32,
+    /// In all; the services share them out
+    #[arg(long, default_value_t = 100)]
+    backends: u32,
+    /// Our program's settings, one row each
+    #[arg(long, value_delimiter = ',', default_value = "tracking")]
+    modes: Vec<Mode>,
+    /// How many flows to spread packets over; 0 is a SYN flood
+    #[arg(long, value_delimiter = ',', default_value = "1000,100000,1000000,0")]
+    flows: Vec<u32>,
+    #[arg(long, default_value_t = 9)]
+    rounds: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Mode {
+    Tracking,
+    /// Tracking, just after each service has lost a backend
+    Changed,
+    NoTracking,
+    /// Needs --forward gue
+    SecondChance,
+}
+
+fn peer(text: &str) -> anyhow::Result<(String, u32)> {
+    let (name, id) = text.rsplit_once('=').context("expected NAME=ID")?;
+    Ok((name.into(), id.parse()?))
+}
+
+struct Row {
+    name: String,
+    driver: Driver,
+    /// Nanoseconds, by workload.
+    results: Vec<f64>,
+    ours: Option<Offline>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let mut cpu = rustix::thread::CpuSet::new();
+    cpu.set(rustix::thread::sched_getcpu());
+    rustix::thread::sched_setaffinity(None, &cpu)?;
+
+    let row = |name: String, program: &ProgramFd, ours| {
+        anyhow::Ok(Row { driver: Driver::new(Some(program))?, name, results: Vec::new(), ours })
+    };
+    let mut rows = Vec::new();
+    for (name, id) in &args.peer {
+        let found = loaded_programs().map_while(Result::ok).find(|program| program.id() == *id);
+        rows.push(row(
+            name.clone(),
+            &found.with_context(|| format!("no program has id {id}"))?.fd()?,
+            None,
+        )?);
+    }
+    for &mode in &args.modes {
+        let mut ours = args.ours(mode)?;
+        let name =
+            format!("maglev, {}", mode.to_possible_value().expect("it is listed").get_name());
+        let flows = args.snapshot(mode, 0)?.config.packet.flows;
+        eprintln!(
+            "{name}: {:.1} bytes for each of {flows} flows",
+            ours.maps.bytes() as f64 / f64::from(flows)
+        );
+        let program = ours.programs.as_mut().expect("it is in the kernel").get(programs::XDP)?;
+        rows.push(row(name, &program.fd()?.try_clone()?, Some(ours))?);
+    }
+
+    let mut baseline = Driver::new(None)?;
+    let progress = ProgressBar::new((args.flows.len() * args.rounds) as u64);
+    for &flows in &args.flows {
+        let script = args.script(flows);
+        baseline.set(&script)?;
+        for Row { driver, name, ours, .. } in &mut rows {
+            driver.set(&script)?;
+            let learning = if ours.is_some() { 0.0 } else { f64::from(flows) / SLOWEST_LEARNER };
+            let (start, mut packets) = (Instant::now(), 0);
+            while start.elapsed() < Duration::from_secs_f64(learning)
+                || packets <= 20 * u64::from(flows)
+            {
+                driver.time(PACKETS_A_RUN).with_context(|| name.clone())?;
+                packets += u64::from(PACKETS_A_RUN);
+            }
+        }
+        let mut samples = vec![Vec::new(); rows.len()];
+        for _ in 0..args.rounds {
+            for (row, samples) in rows.iter().zip(&mut samples) {
+                // The other programs have had the caches since this one last ran.
+                row.driver.time(PACKETS_A_RUN)?;
+                samples.push(row.driver.time(PACKETS_A_RUN)? - baseline.time(PACKETS_A_RUN)?);
+            }
+            progress.inc(1);
+        }
+        rows.iter_mut().zip(samples).for_each(|(row, samples)| row.results.push(median(samples)));
+    }
+    progress.finish_and_clear();
+    print!("{}", table(&args, &rows)?);
+    Ok(())
+}
+
+fn table(args: &Args, rows: &[Row]) -> anyhow::Result<String> {
+    let mut text = format!("{:24}", "ns a packet");
+    for flows in &args.flows {
+        write!(
+            text,
+            "{:>16}",
+            if *flows == 0 { "SYN flood".into() } else { format!("{flows} flows") }
+        )?;
+    }
+    for row in rows {
+        write!(text, "\n{:24}", row.name)?;
+        for (n, time) in row.results.iter().enumerate() {
+            let is_compared = !args.peer.is_empty() && row.ours.is_some();
+            let ratio = if is_compared {
+                format!(" ({:.2})", time / rows[0].results[n])
+            } else {
+                String::new()
+            };
+            write!(text, "{:>16}", format!("{time:.0}{ratio}"))?;
+        }
+    }
+    Ok(text + "\n")
+}
+
+impl Args {
+    /// The `n`th address of a range: 200 for services, 1 for backends, 11 for clients.
+    fn address(&self, range: u8, n: u32) -> IpAddr {
+        let hexadecimal =
+            u16::from_str_radix(&range.to_string(), 16).expect("three digits at most");
+        match self.ipv6 {
+            true => Ipv6Addr::from_bits(
+                Ipv6Addr::new(0xfd00, hexadecimal, 0, 0, 0, 0, 0, 1).to_bits() + u128::from(n),
+            )
+            .into(),
+            false => Ipv4Addr::from_bits(Ipv4Addr::new(10, range, 0, 1).to_bits() + n).into(),
+        }
+    }
+
+    /// The services, each without its first `lost` backends.
+    fn snapshot(&self, mode: Mode, lost: u32) -> anyhow::Result<Arc<Snapshot>> {
+        let (mut text, each) = (String::new(), self.backends / self.services);
+        for service in 0..self.services {
+            let listen = std::net::SocketAddr::new(self.address(200, service), 80);
+            let backends: Vec<_> =
+                (lost..each).map(|n| self.address(1, service * each + n).to_string()).collect();
+            let options = match mode {
+                Mode::Tracking | Mode::Changed => "",
+                Mode::NoTracking => "tracking = false",
+                Mode::SecondChance => "tracking = false\nsecond_chance = true",
+            };
+            writeln!(
+                text,
+                "[[service]]\nname = \"s{service}\"\nlisten = \"{listen}\"\nforward = \"{}\"\n\
+                 backends = {backends:?}\nhealth.kind = \"none\"\n{options}",
+                self.forward
+            )?;
+        }
+        let now = Instant::now();
+        let mut control = Control::new(Config::parse(&text)?, Default::default(), now)
+            .map_err(anyhow::Error::msg)?;
+        control.publish(now).context("no snapshot")
+    }
+
+    fn ours(&self, mode: Mode) -> anyhow::Result<Offline> {
+        let hop =
+            Hop { macs: Macs { destination: 3, source: 1 }, interface: 1, mtu: 1600, vlan: 0 };
+        let route = |_| (hop, self.address(0, 0));
+        let first = self.snapshot(mode, 0)?;
+        let mut ours = Offline::in_kernel(&first)?;
+        ours.apply(&first, route)?;
+        if matches!(mode, Mode::Changed | Mode::SecondChance) {
+            ours.apply(&self.snapshot(mode, 1)?, route)?;
+        }
+        Ok(ours)
+    }
+
+    fn script(&self, flows: u32) -> Script {
+        let segment = Segment::new(if flows == 0 { SYN } else { ACK }, 1, 1);
+        let packet =
+            Ip::tcp((self.address(11, 0), 0).into(), (self.address(200, 0), 80).into(), &segment);
+        let mut frame = packet.frame([0, 0, 0, 0, 0, 1], [0, 0, 0, 0, 0, 2], 0);
+        let len = frame.len().max(60) as u32;
+        frame.resize(72, 0);
+        let [client_at, service_at, ports_at] = if self.ipv6 { [34, 50, 54] } else { [26, 30, 34] };
+        Script {
+            random: 1,
+            frame: std::array::from_fn(|n| u64::from_be_bytes(frame.as_chunks().0[n])),
+            len,
+            flows: if flows == 0 { 1 << 31 } else { flows },
+            services: self.services,
+            client_at,
+            service_at,
+            ports_at,
+        }
+    }
+}

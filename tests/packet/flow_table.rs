@@ -1,0 +1,329 @@
+//! Direct return over time: which backend a flow's packets reach as the table changes.
+
+use crate::bench::*;
+use maglev_packet::{HashOn, Protocol, flow_hash};
+use maglev_testkit::{lab::Family::V4, packets::*};
+use std::{net::SocketAddr, ops::Range};
+
+const PORTS: Range<u16> = 10_000..10_300;
+
+fn pool(backends: impl IntoIterator<Item = usize>, keys: &str) -> String {
+    let backends = backends.into_iter().map(|n| V4.backend(n));
+    service(V4.service(), backends, &format!("forward = \"ipip\"\n{keys}"))
+}
+
+fn bench(backends: impl IntoIterator<Item = usize>, keys: &str) -> Bench {
+    Bench::new(Place::Native, 1024, &pool(backends, keys))
+}
+
+impl Bench {
+    /// The number of the backend that a packet reaches.
+    #[track_caller]
+    fn reaches(&mut self, packet: &Ip) -> usize {
+        let to = self.pass(packet).to;
+        (0..9).find(|&n| V4.backend(n).ip() == to).expect("it went to a backend")
+    }
+
+    #[track_caller]
+    fn tcp(&mut self, port: u16, flags: u8, sequence: u32) -> usize {
+        self.reaches(&Ip::tcp(client(V4, port), V4.service(), &Segment::new(flags, sequence, 1)))
+    }
+
+    /// Where this packet goes from each of [`PORTS`].
+    #[track_caller]
+    fn each(&mut self, flags: u8, sequence: u32) -> Vec<usize> {
+        PORTS.map(|port| self.tcp(port, flags, sequence)).collect()
+    }
+
+    #[track_caller]
+    fn connect_each(&mut self, sequence: u32) -> Vec<usize> {
+        let connect = |port| {
+            let backend = self.tcp(port, SYN, sequence);
+            assert_eq!(self.tcp(port, ACK, sequence + 1), backend, "the ACK left its SYN");
+            backend
+        };
+        PORTS.map(connect).collect()
+    }
+
+    fn datagrams(&mut self) -> Vec<usize> {
+        PORTS.map(|port| self.reaches(&Ip::udp(client(V4, port), V4.service(), b"x"))).collect()
+    }
+
+    /// Sends one packet from each of some other clients.
+    fn flood(&mut self, flags: u8, clients: Range<u32>) {
+        for n in clients {
+            let from = SocketAddr::from(((0x0b00_0000 + n).to_be_bytes(), 5));
+            self.reaches(&Ip::tcp(from, V4.service(), &Segment::new(flags, n, 1)));
+        }
+    }
+}
+
+#[test]
+fn a_flow_goes_where_the_proxy_would_send_it() {
+    for (keys, on) in [("", HashOn::FiveTuple), ("hash_on = \"source\"", HashOn::Source)] {
+        let mut bench = bench(0..5, keys);
+        let service = bench.snapshot().services[0].clone();
+        for (port, backend) in PORTS.zip(bench.each(SYN, 0)) {
+            let hash = flow_hash(on, Protocol::Tcp, client(V4, port), V4.service());
+            assert_eq!(usize::from(service.slots()[(hash % 1009) as usize]), backend);
+            assert_eq!(service.choose(client(V4, port), V4.service()), Some(backend));
+        }
+    }
+}
+
+#[test]
+fn syns_leave_the_flow_table_alone_until_slots_move() {
+    let mut bench = bench(0..4, "");
+    bench.each(SYN, 0);
+    assert_eq!(bench.live_flows(), 0);
+    bench.reload(&pool(0..5, ""));
+    bench.each(SYN, 10);
+    assert!((30..100).contains(&bench.live_flows()), "about a fifth of the slots moved");
+    bench.wait(2 * 3600);
+    bench.each(SYN, 20);
+    assert_eq!(bench.live_flows(), 0);
+}
+
+#[test]
+fn connections_stay_through_any_change_until_they_idle_out() {
+    let mut bench = bench(0..3, "");
+    let first = bench.connect_each(0);
+    for next in [
+        pool(0..6, ""),
+        pool(4..6, ""),
+        pool(4..6, "").replace("1009", "2003"),
+        pool(7..9, "hash_on = \"source\""),
+    ] {
+        bench.reload(&next);
+        bench.wait(3590);
+        bench.path.tidy();
+        assert_eq!(bench.each(ACK, 5), first);
+    }
+    assert_eq!(bench.live_flows(), 300);
+    bench.wait(3700);
+    assert_eq!(bench.live_flows(), 0);
+    assert!(bench.each(ACK, 5).iter().all(|&backend| backend >= 7));
+}
+
+#[test]
+fn a_reused_port_reaches_a_live_backend_however_its_last_connection_ended() {
+    for goodbye in [FIN | ACK, RST, ACK] {
+        let mut bench = bench(0..2, "");
+        bench.connect_each(0);
+        bench.reload(&pool(2..4, ""));
+        // The old connections keep their slots marked, long after the move.
+        for _ in 0..3 {
+            bench.wait(3000);
+            bench.each(ACK, 5);
+        }
+        bench.each(goodbye, 5);
+        assert!(bench.connect_each(1000).iter().all(|&backend| backend >= 2));
+    }
+}
+
+#[test]
+fn a_handshake_survives_changes_between_its_syn_and_its_ack() {
+    for forgotten in [false, true] {
+        let mut bench = bench(0..2, "");
+        let first = bench.each(SYN, 0);
+        if forgotten {
+            bench.flood(SYN, 0..100_000);
+        }
+        bench.reload(&pool(2..4, ""));
+        bench.wait(20);
+        bench.reload(&pool(4..6, ""));
+        assert_eq!(bench.each(ACK, 1), first);
+        bench.wait(600);
+        assert_eq!(bench.each(ACK, 1), first);
+    }
+}
+
+#[test]
+fn a_resent_syn_follows_the_first_once_and_its_ack_follows_it() {
+    let mut bench = bench([0], "");
+    for (port, resends, backend) in [(1, 1, 0), (2, 2, 1)] {
+        bench.wait(2 * 3600);
+        bench.reload(&pool([0], ""));
+        bench.wait(2 * 3600);
+        assert_eq!(bench.tcp(port, SYN, 0), 0);
+        bench.reload(&pool([1], ""));
+        assert_eq!((0..resends).map(|_| bench.tcp(port, SYN, 0)).last(), Some(backend));
+        assert_eq!(bench.tcp(port, ACK, 1), backend);
+    }
+}
+
+#[test]
+fn a_closed_flow_stops_counting_but_its_port_can_carry_another() {
+    let mut bench = bench(0..2, "");
+    let first = bench.connect_each(0);
+    bench.each(FIN | ACK, 1);
+    bench.each(ACK, 2);
+    assert_eq!(bench.live_flows(), 0);
+    assert_eq!(bench.connect_each(1000), first);
+    assert_eq!(bench.live_flows(), 300);
+    bench.reload(&pool(2..4, ""));
+    bench.wait(1000);
+    assert_eq!(bench.each(ACK, 1001), first);
+}
+
+#[test]
+fn a_half_closed_flow_keeps_its_backend_while_it_acknowledges() {
+    let mut bench = bench(0..2, "");
+    let first = bench.connect_each(0);
+    bench.each(FIN | ACK, 1);
+    bench.reload(&pool(2..4, ""));
+    for round in 0..10 {
+        bench.wait(100);
+        bench.flood(ACK, round * 3000..(round + 1) * 3000);
+        assert_eq!(bench.each(ACK, 2), first);
+    }
+}
+
+#[test]
+fn floods_evict_no_connection_and_lock_out_no_new_one() {
+    let mut bench = bench(0..3, "");
+    let first = bench.connect_each(0);
+    bench.flood(ACK, 0..10_240);
+    bench.reload(&pool(3..6, ""));
+    bench.flood(SYN, 20_000..30_240);
+    bench.wait(100);
+    assert_eq!(bench.each(ACK, 5), first);
+    let new = bench.tcp(1, SYN, 0);
+    assert_eq!((bench.tcp(1, ACK, 1), new >= 3), (new, true));
+    bench.reload(&pool(6..9, ""));
+    bench.wait(100);
+    assert_eq!(bench.tcp(1, ACK, 1), new);
+}
+
+#[test]
+fn a_syn_that_a_full_table_cannot_record_goes_where_its_ack_will() {
+    let mut bench = bench(0..2, "");
+    let first = bench.connect_each(0);
+    // A second packet makes each of these established.
+    (0..6000).flat_map(|n| [n, n]).for_each(|n| bench.flood(ACK, n..n + 1));
+    bench.reload(&pool(2..4, ""));
+    for port in 1..300 {
+        assert_eq!(bench.tcp(port, SYN, 0), bench.tcp(port, ACK, 1));
+    }
+    assert!(bench.path.traffic().flow_table.unwrap().untracked_packets > 300);
+    assert_eq!(bench.each(ACK, 5), first);
+}
+
+#[test]
+fn udp_stays_on_a_backend_that_is_removed_and_leaves_one_that_is_evicted() {
+    let udp = "protocol = \"udp\"";
+    let mut bench = bench(0..2, udp);
+    let first = bench.datagrams();
+    bench.reload(&pool(1..3, udp));
+    assert_eq!(bench.datagrams(), first);
+    bench.alter(|service| service.evicted = vec![V4.backend(0)]);
+    for (before, after) in first.into_iter().zip(bench.datagrams()) {
+        assert!(after != 0 && (before == 0 || after == before));
+    }
+}
+
+#[test]
+fn an_evicted_backends_connections_are_reset() {
+    let mut bench = bench([0], "");
+    bench.connect_each(0);
+    bench.reload(&pool([1], ""));
+    bench.alter(|service| service.evicted = vec![V4.backend(0)]);
+    let (from, to) = (client(V4, PORTS.start), V4.service());
+    let answer = bench.pass(&Ip::tcp(from, to, &Segment::new(ACK, 5, 6)));
+    assert_eq!(answer.bytes(), Ip::tcp(to, from, &Segment::new(RST, 6, 0)).bytes());
+    assert!(bench.connect_each(1000).iter().all(|&backend| backend == 1));
+}
+
+#[test]
+fn a_backends_id_is_held_while_anything_can_name_it() {
+    let mut bench = bench(0..2, "");
+    let kept = bench.tcp(1, SYN, 0);
+    bench.tcp(1, ACK, 1);
+    bench.reload(&pool([2], ""));
+    bench.wait(59);
+    assert_eq!(bench.path.tidy(), 3, "a handshake may still be under way");
+    bench.wait(3000);
+    assert_eq!(bench.path.tidy(), 2);
+    assert_eq!(bench.tcp(1, FIN | ACK, 1), kept);
+    assert_eq!(bench.path.tidy(), 2, "the last packets are still to come");
+    bench.wait(200);
+    assert_eq!(bench.path.tidy(), 1);
+    assert_eq!(bench.path.traffic().services[0].total.packets_in, 3);
+}
+
+#[test]
+fn a_restart_adopts_flows_and_serves_the_old_table_until_it_has_a_new_one() {
+    let mut bench = bench(0..3, "");
+    let first = bench.connect_each(0);
+    bench.path.restart();
+    bench.alter(|service| (service.starting, service.table) = (true, None));
+    assert_eq!(bench.each(SYN, 77), first);
+    bench.reload(&pool(3..5, "").replace("1009", "2003"));
+    bench.wait(100);
+    assert_eq!(bench.each(ACK, 5), first);
+    assert!(bench.connect_each(1000).iter().all(|&backend| backend >= 3));
+}
+
+#[test]
+fn no_connection_breaks_in_a_random_history() {
+    for seed in 0..10 {
+        let (mut random, mut bench) = (fastrand::Rng::with_seed(seed), bench(0..4, ""));
+        // By port: the backend, the sequence number, and whether the handshake is done.
+        let mut open = std::collections::BTreeMap::<u16, (usize, u32, bool)>::new();
+        let mut serving: Vec<_> = (0..4).collect();
+        for _ in 0..3000 {
+            let port = random.u16(1..100);
+            match (random.u8(..100), open.get(&port).copied()) {
+                (0, _) => {
+                    serving =
+                        (0..9).filter(|&n| n == usize::from(port % 9) || random.bool()).collect();
+                    bench.reload(&pool(serving.clone(), ""));
+                }
+                (1, _) => {
+                    bench.wait(random.u32(..3000) * u32::from(open.values().all(|flow| flow.2)));
+                    bench.path.tidy();
+                    for (&port, flow) in &mut open {
+                        assert_eq!(bench.tcp(port, ACK, flow.1 + 1), flow.0, "seed {seed}");
+                        flow.2 = true;
+                    }
+                }
+                (_, None) => {
+                    let sequence = random.u32(..1 << 31);
+                    let backend = bench.tcp(port, SYN, sequence);
+                    assert!(serving.contains(&backend), "seed {seed}");
+                    open.insert(port, (backend, sequence, false));
+                }
+                (dice, Some((backend, sequence, _))) => {
+                    let flags = if dice < 30 { FIN | ACK } else { ACK };
+                    assert_eq!(bench.tcp(port, flags, sequence + 1), backend, "seed {seed}");
+                    open.insert(port, (backend, sequence, true));
+                    open.retain(|&other, _| other != port || flags == ACK);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn icmp_errors_are_limited_each_second() {
+    let mut bench = bench([0], "");
+    let big = Ip::tcp(client(V4, 1), V4.service(), &Segment::new(ACK, 1, 1).with_data(1460));
+    for _ in 0..2 {
+        assert_eq!((0..1500).filter(|_| bench.send(&big) != Fate::Dropped).count(), 1000);
+        bench.wait(1);
+    }
+    assert_eq!(bench.drops("too_big"), 3000);
+}
+
+#[test]
+fn outer_sources_vary_by_flow_and_not_within_one() {
+    let mut bench =
+        bench([0], "source_addresses = [\"10.5.0.1\", \"fd05::1\", \"10.5.0.2\", \"10.5.0.3\"]");
+    let mut source = |port, flags| {
+        bench.pass(&Ip::tcp(client(V4, port), V4.service(), &Segment::new(flags, 1, 1))).from
+    };
+    let sources: std::collections::BTreeSet<_> =
+        PORTS.map(|port| source(port, SYN).to_string()).collect();
+    assert_eq!(Vec::from_iter(sources), ["10.5.0.1", "10.5.0.2", "10.5.0.3"]);
+    assert!(PORTS.into_iter().all(|port| source(port, SYN) == source(port, ACK)));
+}

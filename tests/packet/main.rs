@@ -1,0 +1,11 @@
+//! The packet path: frame by frame, natively and in the kernel, and then with real traffic.
+
+mod bench;
+mod differential;
+mod fixtures;
+mod flow_table;
+mod nat_sessions;
+mod networks;
+mod operating;
+mod site;
+mod traffic;

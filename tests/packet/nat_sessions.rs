@@ -1,0 +1,312 @@
+//! NAT over time: source ports, TCP's states, and what forged or stale packets can do.
+
+use crate::bench::*;
+use maglev_testkit::{lab::Family::V4, packets::*};
+use std::{collections::BTreeSet, net::SocketAddr};
+
+fn pool(backends: impl IntoIterator<Item = usize>, keys: &str) -> String {
+    let backends = backends.into_iter().map(|n| V4.backend(n));
+    service(V4.service(), backends, &format!("forward = \"nat\"\n{keys}"))
+}
+
+fn bench(keys: &str) -> Bench {
+    Bench::new(Place::Native, 65536, &pool([0], keys))
+}
+
+/// A bench whose host leaves NAT only the ports from 1024 to 1055.
+fn cramped() -> Bench {
+    let bench = bench("");
+    maglev_packet::Tables::root(&*bench.path.maps).unwrap().set_host_ports(1056, u16::MAX);
+    bench
+}
+
+fn stranger(n: u32) -> SocketAddr {
+    ((0x0b00_0000 + n).to_be_bytes(), 40000).into()
+}
+
+/// A connection whose ends both started counting at `start`.
+#[derive(Clone, Copy, Debug)]
+struct Connection {
+    client: SocketAddr,
+    service: SocketAddr,
+    source: SocketAddr,
+    backend: SocketAddr,
+    start: u32,
+}
+
+impl Connection {
+    #[track_caller]
+    fn begin(bench: &mut Bench, client: SocketAddr, service: SocketAddr, syn: &Segment) -> Self {
+        let seen = bench.pass(&Ip::tcp(client, service, syn));
+        Self {
+            client,
+            service,
+            source: seen.source(),
+            backend: (seen.to, 80).into(),
+            start: syn.sequence,
+        }
+    }
+
+    #[track_caller]
+    fn open(bench: &mut Bench, client: SocketAddr, start: u32) -> Self {
+        Self::begin(bench, client, V4.service(), &Segment::new(SYN, start, 0)).complete(bench)
+    }
+
+    #[track_caller]
+    fn complete(self, bench: &mut Bench) -> Self {
+        self.answer(bench, SYN | ACK, 0, 1);
+        self.ask(bench, ACK, 1, 1);
+        self
+    }
+
+    fn segment(&self, flags: u8, sent: u32, seen: u32) -> Segment {
+        Segment::new(flags, self.start.wrapping_add(sent), self.start.wrapping_add(seen))
+    }
+
+    #[track_caller]
+    fn ask(&self, bench: &mut Bench, flags: u8, sent: u32, seen: u32) {
+        let segment = self.segment(flags, sent, seen).with_timestamp(1000);
+        let seen = bench.pass(&Ip::tcp(self.client, self.service, &segment));
+        assert_eq!(seen.bytes(), Ip::tcp(self.source, self.backend, &segment).bytes(), "{self:?}");
+    }
+
+    #[track_caller]
+    fn answer(&self, bench: &mut Bench, flags: u8, sent: u32, seen: u32) {
+        let segment = self.segment(flags, sent, seen);
+        let seen = bench.pass(&Ip::tcp(self.backend, self.source, &segment));
+        assert_eq!(seen.bytes(), Ip::tcp(self.service, self.client, &segment).bytes(), "{self:?}");
+    }
+
+    #[track_caller]
+    fn works(&self, bench: &mut Bench) {
+        self.ask(bench, ACK, 1, 1);
+        self.answer(bench, ACK, 1, 1);
+    }
+
+    fn close_from_client(&self, bench: &mut Bench) {
+        self.ask(bench, FIN | ACK, 1, 1);
+        self.answer(bench, FIN | ACK, 1, 2);
+        self.ask(bench, ACK, 2, 2);
+    }
+
+    fn close_from_backend(&self, bench: &mut Bench) {
+        self.answer(bench, FIN | ACK, 1, 1);
+        self.ask(bench, FIN | ACK, 1, 2);
+        self.answer(bench, ACK, 2, 2);
+    }
+}
+
+fn fill(bench: &mut Bench) -> Vec<Connection> {
+    (0..32).map(|n| Connection::open(bench, stranger(n), n << 27)).collect()
+}
+
+fn syn_from(n: u32) -> Ip {
+    Ip::tcp(stranger(n), V4.service(), &Segment::new(SYN, 5, 0))
+}
+
+#[test]
+fn source_ports_are_unique_and_leave_the_hosts_alone() {
+    let mut bench = Bench::new(Place::Native, 1 << 20, &pool([0], ""));
+    let all: Vec<_> = (0..34_000).map(|n| Connection::open(&mut bench, stranger(n), n)).collect();
+    let ports: BTreeSet<_> = all.iter().map(|connection| connection.source.port()).collect();
+    assert_eq!(ports.len(), all.len());
+    assert!(ports.iter().all(|port| *port >= 1024 && !(32768..=60999).contains(port)));
+    all.iter().step_by(7).for_each(|connection| connection.works(&mut bench));
+}
+
+#[test]
+fn several_source_addresses_share_the_flows() {
+    let mut bench = bench("source_addresses = [\"10.5.0.1\", \"10.5.0.2\"]");
+    let sources = (0..4).map(|n| Connection::open(&mut bench, stranger(n), 0).source.to_string());
+    assert_eq!(
+        Vec::from_iter(sources),
+        ["10.5.0.1:1024", "10.5.0.2:1024", "10.5.0.1:1025", "10.5.0.2:1025"]
+    );
+}
+
+#[test]
+fn running_out_of_ports_refuses_new_flows_until_one_closes() {
+    let mut bench = cramped();
+    let all = fill(&mut bench);
+    assert_eq!(bench.send(&syn_from(100)), Fate::Dropped);
+    assert_eq!(bench.drops("no_source_port"), 1);
+    all.iter().for_each(|connection| connection.works(&mut bench));
+    all[20].close_from_client(&mut bench);
+    assert_eq!(Connection::open(&mut bench, stranger(100), 0).source, all[20].source);
+}
+
+#[test]
+fn a_full_table_keeps_its_established_flows() {
+    let mut bench = Bench::new(Place::Native, 1024, &pool(0..3, ""));
+    let mut all = Vec::new();
+    for n in 0..1100 {
+        if bench.send(&syn_from(n)) != Fate::Dropped {
+            all.push(Connection::open(&mut bench, stranger(n), 5));
+        }
+    }
+    assert!((1000..=1024).contains(&all.len()), "{} flows fit", all.len());
+    assert_eq!(bench.drops("no_source_port"), 1100 - all.len() as u64);
+    all.iter().for_each(|connection| connection.works(&mut bench));
+}
+
+#[test]
+fn the_longest_closed_port_is_reused_first() {
+    let mut bench = cramped();
+    let all = fill(&mut bench);
+    for n in [9, 3, 27] {
+        all[n].close_from_client(&mut bench);
+        bench.wait(10);
+    }
+    let reused = [100, 101, 102].map(|n| Connection::open(&mut bench, stranger(n), 0).source);
+    assert_eq!(reused, [9, 3, 27].map(|n| all[n].source));
+}
+
+#[test]
+fn a_port_in_time_wait_is_reused_only_as_the_backend_would_accept() {
+    let mut random = fastrand::Rng::with_seed(6);
+    for timestamp in [999, 1001].repeat(10) {
+        let mut bench = cramped();
+        let all: Vec<_> =
+            (0..32).map(|n| Connection::open(&mut bench, stranger(n), random.u32(..))).collect();
+        all.iter().for_each(|connection| connection.close_from_backend(&mut bench));
+        let syn = Segment::new(SYN, random.u32(..), 0).with_timestamp(timestamp);
+        for _resent in 0..2 {
+            let seen = bench.pass(&Ip::tcp(stranger(100), V4.service(), &syn));
+            let old = all.iter().find(|old| old.source == seen.source()).unwrap();
+            // The old connections' last timestamp was 1000.
+            let expected = if timestamp > 1000 {
+                syn.clone()
+            } else {
+                Segment { options: vec![1; 12], ..syn.clone() }
+            };
+            assert_eq!(seen.bytes(), Ip::tcp(old.source, old.backend, &expected).bytes());
+            assert!(timestamp > 1000 || syn.sequence.wrapping_sub(old.start + 2).cast_signed() > 0);
+        }
+    }
+}
+
+#[test]
+fn half_open_flows_give_way_and_forged_acks_establish_none() {
+    let mut bench = cramped();
+    let before = Connection::open(&mut bench, stranger(0), 0);
+    for n in 1..500 {
+        let forged =
+            Connection::begin(&mut bench, stranger(n), V4.service(), &Segment::new(SYN, 0, 0));
+        forged.answer(&mut bench, SYN | ACK, 0, 1);
+        forged.ask(&mut bench, ACK, 1, 1 << 30);
+    }
+    before.works(&mut bench);
+    Connection::open(&mut bench, stranger(500), 0).works(&mut bench);
+    bench.wait(40);
+    assert_eq!(bench.live_flows(), 2);
+}
+
+#[test]
+fn only_a_reset_or_fin_that_fits_the_connection_ends_it() {
+    let mut bench = bench("");
+    let connection = Connection::open(&mut bench, stranger(0), u32::MAX - 1);
+    connection.works(&mut bench);
+    for sent in [1 << 20, 1 << 31, u32::MAX] {
+        connection.ask(&mut bench, FIN | ACK, sent, 1);
+        connection.ask(&mut bench, RST, sent, 0);
+        connection.answer(&mut bench, RST, sent, 0);
+        connection.ask(&mut bench, SYN, sent, 0);
+        bench.wait(1000);
+        assert_eq!(bench.live_flows(), 1);
+    }
+    connection.works(&mut bench);
+    // One in the window, which the backend does not take: the client shows that it is there.
+    connection.ask(&mut bench, RST, 100, 0);
+    connection.works(&mut bench);
+    assert_eq!(bench.live_flows(), 1);
+    connection.ask(&mut bench, RST, 1, 0);
+    assert_eq!(bench.live_flows(), 0);
+}
+
+#[test]
+fn each_state_has_its_timeout_and_an_expired_flow_is_reset() {
+    let mut bench = bench("");
+    let [established, closing, closed] =
+        [0, 1, 2].map(|n| Connection::open(&mut bench, stranger(n), 0));
+    bench.send(&syn_from(3));
+    closing.ask(&mut bench, FIN | ACK, 1, 1);
+    closing.answer(&mut bench, ACK, 1, 2);
+    closed.close_from_backend(&mut bench);
+    for (seconds, live) in [(29, 3), (6, 2), (260, 2), (40, 1), (3260, 1), (40, 0)] {
+        bench.wait(seconds);
+        assert_eq!(bench.live_flows(), live, "after {seconds} more seconds");
+    }
+    let late = Ip::tcp(established.client, V4.service(), &Segment::new(ACK, 1, 77));
+    let reset = Ip::tcp(V4.service(), established.client, &Segment::new(RST, 77, 0));
+    assert_eq!(bench.pass(&late).bytes(), reset.bytes());
+    let late = Ip::tcp(established.backend, established.source, &Segment::new(ACK, 1, 1));
+    assert!(matches!(bench.send(&late), Fate::Passed(_)), "the host resets it");
+}
+
+#[test]
+fn flows_and_handshakes_survive_changes_and_a_reused_port_starts_afresh() {
+    let mut bench = bench("");
+    let [staying, closed] = [0, 1].map(|n| Connection::open(&mut bench, stranger(n), 0));
+    let opening =
+        Connection::begin(&mut bench, stranger(2), V4.service(), &Segment::new(SYN, 0, 0));
+    closed.close_from_client(&mut bench);
+    bench.path.restart();
+    bench.reload(&pool([1], "").replace("1009", "2003"));
+    opening.complete(&mut bench).works(&mut bench);
+    assert_eq!(Connection::open(&mut bench, closed.client, 5000).backend, V4.backend(1));
+    bench.wait(1000);
+    assert_eq!(bench.path.tidy(), 2);
+    staying.works(&mut bench);
+}
+
+#[test]
+fn one_client_port_to_two_services_on_one_backend_gets_each_reply_from_its_own() {
+    let second = SocketAddr::new(V4.service().ip(), 81);
+    let services = pool([0], "") + &service(second, [V4.backend(0)], "forward = \"nat\"");
+    let mut bench = Bench::new(Place::Native, 65536, &services);
+    let open = |to| {
+        Connection::begin(&mut bench, stranger(0), to, &Segment::new(SYN, 0, 0))
+            .complete(&mut bench)
+    };
+    let both = [V4.service(), second].map(open);
+    both.iter().for_each(|connection| connection.works(&mut bench));
+}
+
+#[test]
+fn preserve_client_keeps_the_address_and_changes_the_port_only_on_a_collision() {
+    let (second, keys) =
+        (SocketAddr::new(V4.service().ip(), 81), "forward = \"nat\"\npreserve_client = true");
+    let services =
+        [V4.service(), second].map(|listen| service(listen, [V4.backend(0)], keys)).concat();
+    let mut bench = Bench::new(Place::Native, 65536, &services);
+    for client in [stranger(0), SocketAddr::new(stranger(0).ip(), 700)] {
+        let open = |to| {
+            Connection::begin(&mut bench, client, to, &Segment::new(SYN, 0, 0)).complete(&mut bench)
+        };
+        let [first, colliding] = [V4.service(), second].map(open);
+        assert_eq!((first.source, colliding.source.ip()), (client, client.ip()));
+        assert_ne!(colliding.source, client);
+        [first, colliding].iter().for_each(|connection| connection.works(&mut bench));
+    }
+}
+
+#[test]
+fn clients_behind_one_address_do_not_share_fragment_ids() {
+    let mut bench = bench("protocol = \"udp\"");
+    let datagrams =
+        [0, 1].map(|n| Ip::udp(stranger(n), V4.service(), &[n as u8; 2000]).fragments(7, 1200));
+    let ids = [0, 1].map(|piece| [0, 1].map(|n| bench.pass(&datagrams[n][piece]).label));
+    assert_eq!(ids[0], ids[1]);
+    assert_ne!(ids[0][0], ids[0][1]);
+}
+
+#[test]
+fn a_udp_stream_moves_when_its_backend_is_evicted() {
+    let mut bench = bench("protocol = \"udp\"");
+    let datagram = Ip::udp(stranger(0), V4.service(), b"x");
+    assert_eq!(bench.pass(&datagram).to, V4.backend(0).ip());
+    bench.reload(&pool([1], "protocol = \"udp\""));
+    assert_eq!(bench.pass(&datagram).to, V4.backend(0).ip());
+    bench.alter(|service| service.evicted = vec![V4.backend(0)]);
+    assert_eq!(bench.pass(&datagram).to, V4.backend(1).ip());
+}
