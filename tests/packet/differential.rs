@@ -54,7 +54,8 @@ fn the_kernel_and_the_native_build_agree_on_damaged_frames() {
                 if matches!(&ours, Fate::Sent(sent) if !fixtures::suits(place, sent)) {
                     continue;
                 }
-                assert!(ours == theirs
+                assert!(
+                    ours == theirs,
                     "{place:?} on {frame:02x?}:\nnative {ours:02x?}\nkernel {theirs:02x?}"
                 );
                 compared += 1;

@@ -72,7 +72,15 @@ under!(a_fragmented_datagram_goes_where_whole_ones_do:
 
 fn a_fragmented_datagram_goes_where_whole_ones_do(forward: &'static str, hook: &'static str) {
     let site = Site::new(forward, hook, 3);
-    site.lab.backends.iter().for_each(|host| drop(host.sh("ip route replace default via fd00::1 mtu 1500; ip route replace fd00::2 dev eth0 mtu 1500")));
+    // Backends make fragments that fit the client's link.
+    for (host, family) in site.lab.backends.iter().flat_map(|host| Family::BOTH.map(|f| (host, f)))
+    {
+        let (client, balancer) = (family.client(), family.balancer(0));
+        let router = if family == V4 { "10.0.0.1" } else { "fd00::1" };
+        host.sh(&format!(
+            "ip route add {client} via {router} mtu 1500; ip route add {balancer} dev eth0 mtu 1500"
+        ));
+    }
     let _servers = site.servers();
     let balancer = site.start(&site.services(false));
     for family in Family::BOTH {

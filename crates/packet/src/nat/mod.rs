@@ -93,7 +93,8 @@ fn obstacle(tables: &impl Tables, id: Id) -> Option<Reason> {
     }
 }
 
-/// Whether a client's packet should leave its session behind. If so, the session is closed.
+/// Whether a client's packet should leave its session behind. If so, and the session is not
+/// closed, it ends at once, so that its backend no longer reaches the client.
 #[inline(never)]
 fn is_superseded(tables: &impl Tables, packet: &Packet, row: u32) -> bool {
     let Some(session) = Session::get(tables, row) else { return true };
@@ -103,14 +104,16 @@ fn is_superseded(tables: &impl Tables, packet: &Packet, row: u32) -> bool {
         _ if !packet.tuple.is_tcp() => keeps != Keeps::All,
         _ if !packet.is_syn() => keeps == Keeps::Nothing,
         Phase::Closed => return true,
-        // A SYN that is resent stays, since the backend's answer may be on its way.
-        Phase::Opening => keeps != Keeps::All || !tcp::is_same_syn(session, packet),
+        // A SYN that is resent stays, unless its backend is gone and never answered.
+        Phase::Opening => {
+            !tcp::is_same_syn(session, packet) || keeps != Keeps::All && !tcp::is_answered(session)
+        }
         // A forged SYN must not end a flow. If the client really has started again, the
         // backend's answer makes it reset the old connection (RFC 5961 4.2).
         _ => keeps != Keeps::All,
     };
     if superseded {
-        session.enter(tables, state, Phase::Closed);
+        session.abandon(tables, state);
     }
     superseded
 }

@@ -176,6 +176,12 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// Expires now, unless the session has moved on from state `seen`.
+    #[inline(always)]
+    pub(super) fn abandon(self, tables: &impl Tables, seen: State) {
+        tables.exchange(&self.0[Self::STATE], seen.0, State::DEADLINE.replace(seen.0, 0_u32));
+    }
+
     /// The tuple that packets from `side` carry when they arrive.
     #[inline(always)]
     pub fn tuple_from(self, side: Side, backend: Backend) -> Tuple {

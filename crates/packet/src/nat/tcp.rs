@@ -47,6 +47,11 @@ pub fn is_same_syn(session: Session, syn: &Packet) -> bool {
     END.of(session.tcp(Side::Client).get()) == u64::from(syn.sequence)
 }
 
+#[inline(always)]
+pub fn is_answered(session: Session) -> bool {
+    session.notes().get() & flag(Side::Backend, ANSWERED) != 0
+}
+
 /// Notes a packet from `side`, and returns the phase that the connection is now in.
 #[inline(always)]
 pub fn observe(
@@ -63,7 +68,7 @@ pub fn observe(
     }
     let before = session.notes().get();
     if phase == Phase::Opening {
-        let answered = before & flag(Side::Backend, ANSWERED) != 0;
+        let answered = is_answered(session);
         match side {
             Side::Backend if packet.has(tcp::RST) => return Phase::Closed,
             Side::Backend if packet.has(tcp::SYN) => {
