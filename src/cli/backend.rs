@@ -17,6 +17,7 @@ const POLL: Duration = Duration::from_millis(200);
 #[derive(clap::Args)]
 pub struct Args {
     action: Action,
+    /// The service's name
     service: String,
     /// Its name or its address
     backend: String,

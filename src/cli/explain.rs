@@ -6,7 +6,9 @@ use std::{io::Write, net::SocketAddr};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The service's name
     service: String,
+    /// The client's address
     #[arg(value_name = "CLIENT_IP:PORT")]
     client: SocketAddr,
     /// The address that the client connects to, if the service listens on several

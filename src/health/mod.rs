@@ -53,9 +53,13 @@ impl Prober {
             drop(permit);
             report(result.map_or_else(|_| timed_out(health.timeout), judge));
             sleep_until(start + wait).await;
-            wait = health.interval - health.jitter + health.jitter.mul_f64(2.0 * fastrand::f64());
+            wait = jittered(health.interval, health.jitter);
         }
     }
+}
+
+fn jittered(interval: Duration, jitter: Duration) -> Duration {
+    interval - jitter + jitter.mul_f64(2.0 * fastrand::f64())
 }
 
 fn timed_out(limit: Duration) -> Outcome {
@@ -141,5 +145,27 @@ impl<'a> Reply<'a> {
     fn mismatch(&self) -> String {
         let start = |bytes: &[u8]| bytes[..bytes.len().min(48)].escape_ascii().to_string();
         format!("expected \"{}\", got \"{}\"", start(self.expect), start(&self.bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waits_spread_over_the_jitter_on_both_sides_of_the_interval() {
+        fastrand::seed(1);
+        let [interval, jitter] = [1000, 100].map(Duration::from_millis);
+        let waits: Vec<_> = (0..1000).map(|_| jittered(interval, jitter).as_millis()).collect();
+        assert!((900..910).contains(waits.iter().min().unwrap()));
+        assert!((1090..=1100).contains(waits.iter().max().unwrap()));
+    }
+
+    #[test]
+    fn this_hosts_shortages_are_not_blamed_on_the_backend() {
+        let outcome = |errno| judge(Err(io::Error::from(errno)).context("cannot send"));
+        assert!(matches!(outcome(Errno::MFILE), Outcome::NotRun(_)));
+        assert!(matches!(outcome(Errno::ADDRNOTAVAIL), Outcome::NotRun(_)));
+        assert!(matches!(outcome(Errno::CONNREFUSED), Outcome::Failed(_)));
     }
 }

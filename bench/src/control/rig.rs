@@ -115,7 +115,7 @@ impl Rig {
                  forward = \"{forward}\"\nbackends = {members:?}\n{health}"
             );
         }
-        text
+        text + "[packet]\nflows = 65536\n"
     }
 }
 
