@@ -111,10 +111,10 @@ fn a_check_can_use_another_port() {
 
 #[test]
 fn failed_connects_eject_a_backend_that_no_check_has_noticed() {
-    let ([a, b], listen) = (["a", "b"].map(Backend::local), free_address());
-    let file = web(listen, &[&a, &b], "[service.health]\nkind = \"none\"\neject_for = \"1h\"");
-    let balancer = Balancer::start(MAGLEV, &file);
-    drop(b);
+    let (a, listen) = (Backend::local("a"), free_address());
+    let dead = format!("{{ address = \"{}\", name = \"b\" }}", free_address());
+    let rest = "[service.health]\nkind = \"none\"\neject_for = \"1h\"";
+    let balancer = Balancer::start(MAGLEV, &service("web", listen, &[a.toml(), dead], rest));
     assert_eq!(answering(listen), "a");
     wait_for_state(&balancer, "b", State::Ejected);
     let retries = first_service(&balancer).retries;
