@@ -27,6 +27,9 @@ use tokio::{
     task::{JoinHandle, spawn_local},
 };
 
+/// Tasks run between two looks for new events: enough that a burst is seldom cut in two.
+const BURST: u32 = 256;
+
 /// The least time between two warnings of a shortage.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -192,6 +195,7 @@ impl Workers {
             let thread =
                 thread::Builder::new().name(format!("proxy-{index}")).spawn(move || {
                     let mut builder = Builder::new_current_thread();
+                    builder.event_interval(BURST);
                     let runtime = match builder.enable_all().build_local(LocalOptions::default()) {
                         Ok(runtime) => runtime,
                         Err(error) => return drop(report_failure.send(error)),

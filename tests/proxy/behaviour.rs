@@ -21,6 +21,7 @@ macro_rules! behaviours {
             draining_the_last_backend_keeps_its_transfer
             a_flow_goes_where_explain_says
             no_connection_breaks_in_a_hundred_reloads
+            no_connection_breaks_in_an_upgrade_that_fails_or_succeeds
         );
     };
     (@each $module:ident, $site:expr, $attributes:tt, $($test:ident)*) => {
@@ -162,6 +163,27 @@ fn no_connection_breaks_in_a_hundred_reloads(site: &Site) {
     report.assert_clean();
     assert_eq!(report.held.values().sum::<usize>(), 1000);
     assert!(report.short.len() > 4, "no added backend was used: {:?}", report.short);
+}
+
+fn no_connection_breaks_in_an_upgrade_that_fails_or_succeeds(site: &Site) {
+    let backends = site.backends(3);
+    let balancer = site.start(&backends[..2], "");
+    let load = Load::start(&site.client, site.service, LoadShape::default());
+    // The new process finds this out only after it has started its data planes.
+    let unbindable = format!(
+        "[[service]]\nname = \"x\"\nlisten = \"10.99.0.1:80\"\nbackends = [{}]",
+        backends[0].toml()
+    );
+    balancer.write_config(&site.config(&backends, &unbindable));
+    let said = balancer.command(&["upgrade"]).output().unwrap().stderr;
+    assert!(String::from_utf8_lossy(&said).contains("cannot listen on 10.99.0.1:80"));
+    load.wait_for_progress();
+    for listed in [&backends[..], &backends[1..]] {
+        balancer.write_config(&site.config(listed, ""));
+        balancer.ask(&["upgrade"]);
+        load.wait_for_progress();
+    }
+    load.finish().assert_clean();
 }
 
 #[test]

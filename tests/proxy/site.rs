@@ -1,6 +1,8 @@
 //! Where a test runs, and the small steps that most tests share.
 
-use maglev_testkit::{Backend, Balancer, Host, free_address, free_port, greeting, wait_until};
+use maglev_testkit::{
+    Backend, Balancer, Host, free_address, free_port, greeting, uninterrupted, wait_until,
+};
 use serde_json::Value;
 use socket2::{Domain, SockRef, Socket, Type};
 use std::{
@@ -175,7 +177,7 @@ pub fn reset(stream: TcpStream) {
 /// Asserts that what comes next on `stream` is a reset.
 #[track_caller]
 pub fn assert_reset(mut stream: &TcpStream) {
-    let read = stream.read(&mut [0; 64]).map_err(|error| error.kind());
+    let read = uninterrupted(|| stream.read(&mut [0; 64])).map_err(|error| error.kind());
     assert_eq!(read, Err(io::ErrorKind::ConnectionReset));
 }
 
@@ -195,7 +197,11 @@ pub fn assert_receives(mut stream: &TcpStream, expected: &[u8]) {
 
 #[track_caller]
 pub fn assert_ends(mut stream: &TcpStream) {
-    assert_eq!(stream.read(&mut [0; 64]).unwrap(), 0, "bytes came instead of the end");
+    assert_eq!(
+        uninterrupted(|| stream.read(&mut [0; 64])).unwrap(),
+        0,
+        "bytes came instead of the end"
+    );
 }
 
 /// Writes `bytes` until every buffer on the way to a peer that is not reading is full. Returns
@@ -203,7 +209,7 @@ pub fn assert_ends(mut stream: &TcpStream) {
 pub fn fill(mut stream: &TcpStream, bytes: &[u8]) -> usize {
     stream.set_write_timeout(Some(Duration::from_millis(100))).unwrap();
     let mut sent = 0;
-    while let Ok(more) = stream.write(&bytes[sent..]) {
+    while let Ok(more) = uninterrupted(|| stream.write(&bytes[sent..])) {
         sent += more;
         assert!(sent < bytes.len(), "nothing pushed back on {sent} bytes");
     }

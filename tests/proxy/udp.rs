@@ -2,7 +2,8 @@
 
 use crate::site::*;
 use maglev_testkit::{
-    Backend, Balancer, Host, PATIENCE, Signal, free_address, pattern, udp_identity, wait_until,
+    Backend, Balancer, Host, PATIENCE, Signal, free_address, pattern, udp_identity, uninterrupted,
+    wait_until,
 };
 use std::{collections::BTreeSet, net::UdpSocket, time::Duration};
 
@@ -11,7 +12,7 @@ pub const UDP: &str = r#"protocol = "udp""#;
 #[track_caller]
 pub fn assert_gets(socket: &UdpSocket, expected: &[u8]) {
     let mut got = vec![0; 1 << 16];
-    let len = socket.recv(&mut got).unwrap();
+    let len = uninterrupted(|| socket.recv(&mut got)).unwrap();
     assert!(&got[..len] == expected, "got {len} other bytes for {}", expected.len());
 }
 
@@ -135,7 +136,7 @@ fn a_session_ends_once_every_request_has_its_replies() {
     let client = site.client.udp(site.service);
     let sessions = [b"A", b"6"].map(|question| {
         client.send(question).unwrap();
-        server.recv_from(&mut [0; 8]).unwrap().1
+        uninterrupted(|| server.recv_from(&mut [0; 8])).unwrap().1
     });
     for (session, left) in sessions.into_iter().zip([1, 0]) {
         server.send_to(b"answer", session).unwrap();
@@ -165,7 +166,7 @@ fn replies_on_a_wildcard_come_from_the_address_that_the_client_used() {
             let client = &clients[usize::from(target.is_ipv6())];
             client.set_read_timeout(Some(PATIENCE)).unwrap();
             client.send_to(b"hello", target).unwrap();
-            assert_eq!(client.recv_from(&mut [0; 8]).unwrap(), (5, target));
+            assert_eq!(uninterrupted(|| client.recv_from(&mut [0; 8])).unwrap(), (5, target));
         }
     }
 }

@@ -41,12 +41,13 @@ pub struct Rig {
     pub target: SocketAddr,
     /// The balancer's first process, if it has one.
     process: Option<u32>,
-    _running: [Box<dyn Any>; 3],
+    /// The balancer, the backend and the balancer's host.
+    running: [Box<dyn Any>; 3],
 }
 
 impl Rig {
     pub fn start(row: Row, workload: Workload, setting: &Setting) -> anyhow::Result<Self> {
-        let connections = if workload == Workload::Memory { setting.idle + 200 } else { 1000 };
+        let connections = if workload.holds_idle() { setting.idle + 200 } else { 1000 };
         let [client, middle, server] = [(); 3].map(|()| Host::namespace());
         for (host, device, net) in [(&client, "front", 1), (&server, "back", 2)] {
             middle.veth(device, host, "eth0");
@@ -79,7 +80,11 @@ impl Rig {
             }
         };
         let target = if row == Row::Routing { BACKEND } else { SERVICE };
-        Ok(Self { row, client, target, process, _running: [balancer, backend, Box::new(middle)] })
+        Ok(Self { row, client, target, process, running: [balancer, backend, Box::new(middle)] })
+    }
+
+    pub fn maglev(&self) -> Option<&Balancer> {
+        self.running[0].downcast_ref()
     }
 
     /// The balancer's process and its children.

@@ -32,6 +32,10 @@ pub enum Workload {
     Memory,
     /// strace, over connections made one at a time, with one request each
     Syscalls,
+    /// The longest wait for an answer during `maglev upgrade`, with the idle connections open
+    UpgradePause,
+    /// From starting that command until the old process is gone
+    UpgradeTime,
 }
 
 impl Workload {
@@ -45,12 +49,20 @@ impl Workload {
             Self::Memory => {
                 format!("User-space bytes for each of {} idle connections", setting.idle)
             }
+            Self::UpgradePause => {
+                format!("Pause in an upgrade with {} connections, ms", setting.idle)
+            }
+            Self::UpgradeTime => format!("Whole upgrade with {} connections, ms", setting.idle),
             Self::Syscalls => "System calls for each connection".into(),
         }
     }
 
     pub fn is_timed(self) -> bool {
-        !matches!(self, Self::Memory | Self::Syscalls)
+        !self.holds_idle() && self != Self::Syscalls
+    }
+
+    pub fn holds_idle(self) -> bool {
+        matches!(self, Self::Memory | Self::UpgradePause | Self::UpgradeTime)
     }
 
     pub fn less_is_better(self) -> bool {
@@ -60,6 +72,7 @@ impl Workload {
     pub fn suits(self, row: Row) -> bool {
         match self {
             Self::Udp => row != Row::Haproxy,
+            Self::UpgradePause | Self::UpgradeTime => row == Row::Proxy,
             _ => self.is_timed() || matches!(row, Row::Proxy | Row::Haproxy | Row::Nginx),
         }
     }
@@ -92,6 +105,8 @@ impl Workload {
             }
             Self::Memory => idle_memory(rig, setting.idle),
             Self::Syscalls => system_calls(rig),
+            Self::UpgradePause => Ok(upgrade(rig, setting.idle)?.0.as_secs_f64() * 1e3),
+            Self::UpgradeTime => Ok(upgrade(rig, setting.idle)?.1.as_secs_f64() * 1e3),
         }
     }
 }
@@ -149,14 +164,19 @@ async fn datagrams(target: std::net::SocketAddr, seconds: u16) -> anyhow::Result
     Ok(f64::from(echoes.into_iter().sum::<anyhow::Result<u32>>()?) / f64::from(seconds))
 }
 
+fn ask(mut stream: &TcpStream) -> anyhow::Result<()> {
+    stream.write_all(b"GET / HTTP/1.1\r\nHost: bench\r\n\r\n")?;
+    ensure!(stream.read(&mut [0; 1024])? > 0, "no answer");
+    Ok(())
+}
+
 /// Connects `count` times, one after another, and gets one answer on each connection.
 fn visit(rig: &Rig, count: usize, mut then: impl FnMut(TcpStream) + Send) -> anyhow::Result<()> {
     let target = rig.target;
     rig.client.run(|| {
         for _ in 0..count {
-            let mut stream = TcpStream::connect(target)?;
-            stream.write_all(b"GET / HTTP/1.1\r\nHost: bench\r\n\r\n")?;
-            ensure!(stream.read(&mut [0; 1024])? > 0, "no answer");
+            let stream = TcpStream::connect(target)?;
+            ask(&stream)?;
             then(stream);
         }
         Ok(())
@@ -175,6 +195,25 @@ fn idle_memory(rig: &Rig, count: usize) -> anyhow::Result<f64> {
     let (before, mut idle) = (resident()?, Vec::new());
     visit(rig, count, |stream| idle.push(stream))?;
     Ok((resident()? - before) * 1024.0 / count as f64)
+}
+
+/// The longest wait for an answer during an upgrade, and the time until the old process is gone.
+fn upgrade(rig: &Rig, count: usize) -> anyhow::Result<(Duration, Duration)> {
+    let mut idle = Vec::new();
+    visit(rig, count, |stream| idle.push(stream))?;
+    let (balancer, start) = (rig.maglev().context("only maglev upgrades")?, Instant::now());
+    let mut command = Process::spawn(&mut balancer.command(&["upgrade"]));
+    let (old, mut pause) = (format!("/proc/{}/stat", balancer.process.id()), Duration::ZERO);
+    while !fs::read_to_string(&old)?.contains(") Z ") {
+        ensure!(command.exited().is_none_or(|exit| exit.success()), "{}", command.output());
+        let asked = Instant::now();
+        ask(&idle[0])?;
+        pause = pause.max(asked.elapsed());
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    let whole = start.elapsed();
+    idle.iter().try_for_each(ask)?;
+    Ok((pause, whole))
 }
 
 fn system_calls(rig: &Rig) -> anyhow::Result<f64> {

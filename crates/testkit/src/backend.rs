@@ -9,7 +9,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 
 use crate::reactor::Reactor;
-use crate::{Host, free_address};
+use crate::{Host, free_address, uninterrupted};
 
 /// The datagram that asks a backend who it is.
 const WHO: &[u8] = b"who?";
@@ -48,7 +48,7 @@ pub fn greeting(mut stream: impl Read) -> io::Result<Identity> {
 pub fn udp_identity(socket: &std::net::UdpSocket) -> io::Result<Identity> {
     socket.send(WHO)?;
     let mut line = [0; 256];
-    let len = socket.recv(&mut line)?;
+    let len = uninterrupted(|| socket.recv(&mut line))?;
     Identity::parse(&line[..len])
 }
 

@@ -19,4 +19,4 @@ pub use host::{Host, free_address, free_port};
 pub use load::{Load, LoadReport, LoadShape, pattern};
 pub use nginx::Nginx;
 pub use process::{Process, Signal, stdout_of};
-pub use wait::{PATIENCE, wait_for, wait_until};
+pub use wait::{PATIENCE, uninterrupted, wait_for, wait_until};

@@ -40,7 +40,11 @@ impl Acceptor {
                 Ok(()) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => ready.clear_ready(),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(_) => sleep(SHORTAGE_PAUSE).await,
+                Err(error) => {
+                    // Nobody is turned away, so there is only the warning to give.
+                    Refusal::shortage(&error).inspect(|&why| worker.refuse(&self.service, why, 0));
+                    sleep(SHORTAGE_PAUSE).await;
+                }
             }
         }
     }
