@@ -104,6 +104,44 @@ fn a_reply_still_in_the_proxy_outlives_its_senders_reset() {
 }
 
 #[test]
+fn a_reset_in_the_middle_of_a_bulk_upload_is_never_passed_on_as_a_clean_end() {
+    let site = Site::loopback();
+    let (_balancer, listener) = site.start_bare("");
+    let bytes = vec![0; 1 << 20];
+    for round in 0..300 {
+        let (mut client, server) = site.pair(&listener);
+        let error = thread::scope(|scope| {
+            scope.spawn(move || {
+                std::io::copy(&mut (&server).take(500_000 + round * 5000), &mut std::io::sink())
+                    .unwrap();
+                reset(server);
+            });
+            std::iter::repeat_with(|| client.write_all(&bytes)).find_map(Result::err).unwrap()
+        });
+        // After a FIN, the same reset would read as a broken pipe.
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset, "round {round}");
+    }
+}
+
+#[test]
+fn a_reset_in_the_middle_of_a_bulk_download_is_never_passed_on_as_a_clean_end() {
+    let site = Site::loopback();
+    let (_balancer, listener) = site.start_bare("");
+    let bytes = &vec![0; 2 << 20];
+    for round in 0..300 {
+        let (mut client, mut server) = site.pair(&listener);
+        let read = thread::scope(|scope| {
+            scope.spawn(move || {
+                server.write_all(&bytes[..500_000 + round * 5000]).unwrap();
+                reset(server);
+            });
+            std::io::copy(&mut client, &mut std::io::sink()).map_err(|error| error.kind())
+        });
+        assert_eq!(read, Err(std::io::ErrorKind::ConnectionReset), "round {round}");
+    }
+}
+
+#[test]
 fn urgent_data_neither_stalls_nor_cuts_a_stream() {
     let site = Site::loopback();
     let (balancer, listener) = site.start_bare("");

@@ -1,6 +1,7 @@
 //! Pipes, through which `splice` moves bulk traffic between sockets without copying it.
 
 use crate::proxy::descriptors::Descriptors;
+use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use socket2::Socket;
 use std::{
@@ -40,7 +41,10 @@ impl Pipe {
     }
 
     pub fn drain(&mut self, to: &Socket) -> io::Result<()> {
-        self.len -= splice(&self.reader, None, to, None, self.len, SpliceFlags::NONBLOCK)?;
+        let moved = splice(&self.reader, None, to, None, self.len, SpliceFlags::NONBLOCK);
+        // A splice that meets a reset halfway returns its count and loses the error. The next one
+        // says "broken pipe", which must not be taken to mean that the peer finished first.
+        self.len -= moved.map_err(|why| if why == Errno::PIPE { Errno::CONNRESET } else { why })?;
         Ok(())
     }
 
