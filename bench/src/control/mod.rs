@@ -153,6 +153,7 @@ fn soak(rig: &Rig, maglev: &Path, seconds: u32) {
     }
     let report = load.finish();
     println!("  {} connections broke", report.broken.len());
+    report.broken.iter().take(3).for_each(|cause| println!("    {cause}"));
     balancer.stop();
 }
 
