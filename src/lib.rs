@@ -8,6 +8,7 @@ pub mod control;
 pub mod daemon;
 mod demo;
 pub mod dns;
+mod fleet;
 pub mod health;
 pub mod kernel;
 pub mod metrics;

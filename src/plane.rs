@@ -93,6 +93,16 @@ pub struct ServiceTraffic {
     /// Connects tried again on another backend.
     pub retries: u64,
     pub connect_latency: Option<Latency>,
+    pub chains: Option<Chains>,
+}
+
+/// How a service's second chance stands.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Chains {
+    /// Slots that name their new owner, and have not yet moved to it.
+    pub moving_slots: u64,
+    /// How often a slot has forgotten an owner for lack of room.
+    pub forgotten_owners: u64,
 }
 
 #[derive(Clone, Debug)]

@@ -4,3 +4,4 @@
 pub mod datagrams;
 pub mod mapping;
 pub mod socket;
+pub mod tun;

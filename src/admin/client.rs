@@ -9,12 +9,16 @@ use crate::{
     control::{Command, Plan},
 };
 use anyhow::{Context, bail};
-use http_body_util::{BodyExt, Full};
-use hyper::{Method, Request, body::Bytes, client::conn::http1, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{Method, Request, StatusCode, body::Bytes, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use serde::{Serialize, de::DeserializeOwned};
 use std::{fs, os::unix::fs::MetadataExt, path::PathBuf};
-use tokio::{net::UnixStream, time::timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::UnixStream,
+    time::timeout,
+};
 
 /// Every call blocks, so none may be made from an async task.
 #[derive(Clone, Debug, clap::Args)]
@@ -71,22 +75,11 @@ impl Client {
         let path = self.path();
         let request = Request::builder().method(method).uri(uri).header(header::HOST, "localhost");
         let request = request.body(Full::<Bytes>::from(body))?;
-        let exchange = async {
-            let stream = TokioIo::new(UnixStream::connect(&path).await?);
-            let (mut sender, connection) = http1::handshake(stream).await?;
-            tokio::spawn(connection);
-            let (head, body) = sender.send_request(request).await?.into_parts();
-            anyhow::Ok((head.status, body.collect().await?.to_bytes()))
-        };
+        let call = async { exchange(UnixStream::connect(&path).await?, request, usize::MAX).await };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let reply = runtime.block_on(async { timeout(SOCKET_TIMEOUT, exchange).await? });
-        let (status, body) = reply.with_context(|| {
-            format!("no answer from a balancer at {} (see --socket)", path.display())
-        })?;
-        if !status.is_success() {
-            bail!(serde_json::from_slice(&body).map_or(status.to_string(), |f: Failure| f.error));
-        }
-        serde_json::from_slice(&body).context("cannot read the balancer's reply")
+        let answer = runtime.block_on(async { timeout(SOCKET_TIMEOUT, call).await? });
+        let silent = || format!("no answer from a balancer at {} (see --socket)", path.display());
+        answer.with_context(silent)?.read()
     }
 
     /// A usual socket that a stranger has planted is passed over.
@@ -98,4 +91,31 @@ impl Client {
             usual.remove(usual.iter().position(ours).unwrap_or(usual.len() - 1))
         })
     }
+}
+
+/// What a balancer answered.
+pub struct Answer(StatusCode, Bytes);
+
+impl Answer {
+    /// The reply, or the refusal as an error.
+    pub fn read<T: DeserializeOwned>(self) -> anyhow::Result<T> {
+        let Self(status, body) = self;
+        if !status.is_success() {
+            bail!(serde_json::from_slice(&body).map_or(status.to_string(), |f: Failure| f.error));
+        }
+        serde_json::from_slice(&body).context("cannot read the balancer's reply")
+    }
+}
+
+/// Makes one request of a balancer, and takes at most `limit` bytes in answer.
+pub async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    request: Request<Full<Bytes>>,
+    limit: usize,
+) -> anyhow::Result<Answer> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    let (head, body) = sender.send_request(request).await?.into_parts();
+    let body = Limited::new(body, limit).collect().await.map_err(anyhow::Error::from_boxed)?;
+    Ok(Answer(head.status, body.to_bytes()))
 }

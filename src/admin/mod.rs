@@ -6,7 +6,7 @@ mod listeners;
 mod routes;
 mod status;
 
-pub use client::Client;
+pub use client::{Client, exchange};
 pub use explain::{ExplainQuery, Explanation};
 pub use listeners::{Inherited, Listeners, SavedListeners};
 pub use status::{BackendStatus, OverrideStatus, ServiceStatus, State, Status, StatusQuery};

@@ -5,9 +5,11 @@ use crate::{
     config::{Forward, Source, limits},
     control::{Command, Plan},
     daemon::Handle,
+    fleet::{Announcements, peers},
     metrics,
     upgrade::Identity,
 };
+use anyhow::Context;
 use axum::{
     Json, Router,
     body::Bytes,
@@ -44,6 +46,8 @@ pub fn control(daemon: &Arc<Handle>) -> Router {
         .route("/v1/flows", get(flows))
         .route("/v1/reload", post(reload))
         .route("/v1/upgrade", post(upgrade))
+        .route("/v1/withdraw", post(async |api| set_withdrawn(api, true).await))
+        .route("/v1/announce", post(async |api| set_withdrawn(api, false).await))
         .route("/v1/plan", post(plan))
         .route("/v1/backend", post(backend))
         .layer(DefaultBodyLimit::max(limits::REQUEST_BYTES));
@@ -56,6 +60,7 @@ fn reading() -> Router<Api> {
         .route("/metrics", get(scrape))
         .route("/v1/status", get(status))
         .route("/v1/explain", get(explain))
+        .route("/v1/owners", get(owners))
 }
 
 fn finish(routes: Router<Api>, daemon: &Arc<Handle>) -> Router {
@@ -116,6 +121,29 @@ async fn explain(
     let explain =
         move || Explanation::new(&api.daemon.view().snapshot, api.daemon.packet_path(), &query);
     Ok(Json(spawn_blocking(explain).await.map_err(anyhow::Error::from)??))
+}
+
+async fn owners(
+    State(api): State<Api>,
+    query: Result<Query<StatusQuery>, QueryRejection>,
+) -> Result<Response, Refusal> {
+    let name = query?.0.service.context("name a service, as in ?service=web")?;
+    api.report("application/json", move |daemon| {
+        let view = daemon.view();
+        let owners =
+            daemon.packet_path().owners(&super::explain::find(&view.snapshot, &name)?.config);
+        let owners = owners.context("the service has no second chance, or is still starting")?;
+        Ok(serde_json::to_vec(&peers::Reply::from(owners))?)
+    })
+    .await
+}
+
+async fn set_withdrawn(
+    State(api): State<Api>,
+    withdrawn: bool,
+) -> Result<Json<Announcements>, Refusal> {
+    api.daemon.set_withdrawn(withdrawn).await?;
+    Ok(Json(api.daemon.view().announcements.clone().unwrap_or_default()))
 }
 
 async fn reload(State(api): State<Api>) -> Result<Json<Reloaded>, Refusal> {

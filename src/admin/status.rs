@@ -4,7 +4,10 @@ use crate::{
     config::{Keyword, Name},
     control::{Override, Roster},
     daemon::{Handle, Happening, View},
-    plane::{BackendTraffic, Counters, Drops, FlowTable, Latency, ServiceTraffic, add_drops},
+    fleet::Announcements,
+    plane::{
+        BackendTraffic, Chains, Counters, Drops, FlowTable, Latency, ServiceTraffic, add_drops,
+    },
     snapshot::{Backend, Service},
 };
 use serde::{Deserialize, Serialize};
@@ -31,6 +34,8 @@ pub struct Status {
     pub file: Option<PathBuf>,
     pub http: Option<SocketAddr>,
     pub ready: bool,
+    /// Nothing without a `route_table`.
+    pub announcements: Option<Announcements>,
     pub generation: u64,
     pub reload_error: Option<String>,
     pub services: Vec<ServiceStatus>,
@@ -51,6 +56,7 @@ pub struct ServiceStatus {
     /// Sixteen hexadecimal digits, or nothing while no backend serves.
     pub fingerprint: Option<String>,
     pub slots_moved: u64,
+    pub second_chance: Option<Chains>,
     pub starting: bool,
     /// Whether live flows are counted, which `drain --wait` needs.
     pub counts_flows: bool,
@@ -172,6 +178,7 @@ impl Status {
             file: daemon.file.clone(),
             http: daemon.http,
             ready: view.ready,
+            announcements: view.announcements.clone(),
             generation: view.snapshot.generation,
             reload_error: view.reload_error.clone(),
             services: services.collect(),
@@ -190,7 +197,7 @@ impl ServiceStatus {
     fn new(service: &Service, roster: &Roster, reports: &[&ServiceTraffic]) -> Self {
         let config = &service.config;
         // Under second chance, an entry may name a backend that only passes the flow on.
-        let counts_flows = config.tracking && !config.second_chance;
+        let counts_flows = config.tracking && !config.has_second_chance();
         let zero = Counters { live_flows: counts_flows.then_some(0), ..Counters::default() };
         let (mut traffic, mut drops) = (zero, Drops::new());
         let mut by_address = BTreeMap::new();
@@ -222,6 +229,7 @@ impl ServiceStatus {
                 .as_ref()
                 .map(|table| format!("{:016x}", table.fingerprint())),
             slots_moved: service.slots_moved,
+            second_chance: reports.iter().find_map(|report| report.chains),
             starting: service.starting,
             counts_flows,
             warnings: roster.warnings.clone(),

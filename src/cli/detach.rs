@@ -1,6 +1,6 @@
 //! `maglev detach`
 
-use crate::{config::Config, kernel};
+use crate::{config::Config, fleet, kernel};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -12,5 +12,6 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let config = args.config.map(|file| Config::load(&file)).transpose()?;
-    kernel::detach(config.and_then(|config| config.packet.pin_dir).as_deref())
+    kernel::detach(config.and_then(|config| config.packet.pin_dir).as_deref())?;
+    fleet::routes::clear()
 }

@@ -1,6 +1,7 @@
 //! The command line. Each command is one file with an `Args` and a `run`.
 
 mod agent;
+mod announce;
 mod backend;
 mod check;
 mod compare;
@@ -47,6 +48,10 @@ enum Command {
     Plan(plan::Args),
     /// Override the config file for one backend
     Backend(backend::Args),
+    /// Stop announcing the services' addresses, and return once routers have had time to act
+    Withdraw(announce::Args),
+    /// Announce the services' addresses again
+    Announce(announce::Args),
     /// Show where a client's flow goes, and why
     Explain(explain::Args),
     /// List the flows under NAT
@@ -73,6 +78,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Upgrade(args) => upgrade::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Backend(args) => backend::run(args),
+        Command::Withdraw(args) => announce::run(args, "/v1/withdraw"),
+        Command::Announce(args) => announce::run(args, "/v1/announce"),
         Command::Explain(args) => explain::run(args),
         Command::Flows(args) => flows::run(args),
         Command::Agent(args) => agent::run(args),

@@ -3,7 +3,7 @@
 use super::output::{self, percent, plain};
 use crate::{
     admin::{BackendStatus, Client, ServiceStatus, Status},
-    plane::Drops,
+    plane::{Chains, Drops},
 };
 use indicatif::{HumanBytes, HumanDuration};
 use std::{
@@ -40,6 +40,7 @@ fn write_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
     if let Some(error) = &status.reload_error {
         writeln!(out, "warning: the last reload was refused: {}", plain(error))?;
     }
+    status.announcements.iter().try_for_each(|all| super::announce::write(out, all))?;
     if let Some(table) = status.flow_table {
         writeln!(out, "flow table: {} of {} entries", table.used, table.capacity)?;
     }
@@ -73,6 +74,11 @@ fn write_service(out: &mut impl Write, service: &ServiceStatus) -> io::Result<()
             "" => writeln!(out)?,
             remarks => writeln!(out, "  ({})", plain(remarks))?,
         }
+    }
+    if let Some(Chains { moving_slots, forgotten_owners }) = service.second_chance {
+        let text =
+            format!("{moving_slots} slots about to move, {forgotten_owners} owners forgotten");
+        writeln!(out, "  second chance: {text}")?;
     }
     write_drops(out, "  ", &service.drops)?;
     service.warnings.iter().try_for_each(|warning| writeln!(out, "  warning: {}", plain(warning)))

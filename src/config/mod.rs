@@ -2,6 +2,7 @@
 
 mod admin;
 mod backend;
+mod fleet;
 mod health;
 pub mod limits;
 mod proxy;
@@ -12,6 +13,7 @@ mod tests;
 
 pub use admin::{Admin, usual_sockets};
 pub use backend::{Backend, Target, unbracket};
+pub use fleet::Fleet;
 pub use health::{Check, Health, Http, Passive, Trust};
 pub use maglev_packet::{HashOn, Protocol};
 pub use proxy::{Proxy, ProxyOptions, ProxyProtocol};
@@ -39,6 +41,7 @@ pub struct Config {
     pub admin: Admin,
     pub proxy: Proxy,
     pub packet: Packet,
+    pub fleet: Fleet,
     /// The `[dns]` section's servers. With none, the host's are used.
     pub name_servers: Vec<SocketAddr>,
     pub services: Vec<Arc<Service>>,
@@ -68,6 +71,7 @@ impl Config {
             admin: file.section("admin", Admin::read)?,
             proxy: file.section("proxy", Proxy::read)?,
             packet: file.section("packet", Packet::read)?,
+            fleet: file.section("fleet", Fleet::read)?,
             name_servers: file.section("dns", |dns| {
                 Ok(dns.get("servers", |v| v.list(name_server))?.unwrap_or_default())
             })?,

@@ -47,6 +47,11 @@ pub(super) const PROXY_ONLY: &str =
     "only the proxy can honour this: remove it, or set forward = \"proxy\"";
 
 impl Service {
+    /// Whether its flows go by the table and its chains, and are never recorded.
+    pub fn has_second_chance(&self) -> bool {
+        self.second_chance && self.protocol == Protocol::Tcp
+    }
+
     pub(super) fn read(s: &mut Section) -> Result<Self> {
         let name = s.require("name", |v| v.parsed(super::name))?;
         let listen = s.require("listen", |v| v.parsed(listen_address))?;
@@ -140,7 +145,7 @@ impl Service {
             ),
             (
                 "drain_timeout",
-                !self.tracking,
+                !self.tracking && !self.has_second_chance(),
                 "untracked flows cannot be ended: remove this, or set tracking = true",
             ),
             (

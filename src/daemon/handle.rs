@@ -5,6 +5,7 @@ use crate::{
     config::{Config, Name, Source},
     control::{Answer, Command, Control, Overrides, Plan, Roster},
     dns,
+    fleet::Announcements,
     plane::Traffic,
     snapshot::Snapshot,
     upgrade::{Identity, Successor},
@@ -35,6 +36,8 @@ pub struct View {
     /// Every service has been bound or attached and checked once, and no shutdown has begun.
     pub ready: bool,
     pub stopping: bool,
+    /// Nothing without a `route_table`.
+    pub announcements: Option<Announcements>,
     /// Why the latest reload failed.
     pub reload_error: Option<String>,
     /// Oldest first.
@@ -127,6 +130,15 @@ impl Handle {
     /// Returns the backend's name, once the command is saved and live.
     pub async fn command(&self, command: Command) -> anyhow::Result<Name> {
         answer(self.send(|reply| Event::Command(command, reply))).await
+    }
+
+    /// Returns once the routes have changed, and routers have had time to act on a withdrawal.
+    pub async fn set_withdrawn(&self, withdrawn: bool) -> anyhow::Result<()> {
+        answer(self.send(|reply| Event::Withdrawn(withdrawn, reply))).await?;
+        if withdrawn {
+            tokio::time::sleep(self.view().snapshot.config.fleet.withdraw_delay).await;
+        }
+        Ok(())
     }
 
     /// Works on a copy of the control plane, which carries on meanwhile.

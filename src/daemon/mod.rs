@@ -1,6 +1,7 @@
 //! The running balancer: one thread that feeds events to the control plane, and its snapshots to
 //! the data planes.
 
+mod fleet;
 mod handle;
 mod planes;
 mod signals;
@@ -19,11 +20,13 @@ use crate::{
     upgrade::{Identity, Predecessor, Successor},
 };
 use anyhow::{anyhow, bail, ensure};
+use fleet::{Consulted, Membership};
 use handle::{Loaded, Reply};
 use planes::Planes;
 use sd_notify::NotifyState;
 use signals::Signals;
 use std::{
+    collections::HashMap,
     sync::{
         Arc,
         mpsc::{self, Receiver},
@@ -52,6 +55,8 @@ enum Event {
     Command(Command, Reply<Name>),
     Inspect(Reply<Box<Control>>),
     Upgrade(anyhow::Result<Successor>, Reply<Identity>),
+    Withdrawn(bool, Reply<()>),
+    Consulted(Consulted),
     Stop,
 }
 
@@ -62,12 +67,16 @@ pub struct Daemon {
     handle: Arc<Handle>,
     inbox: Receiver<Event>,
     work: Work,
+    fleet: Membership,
     /// The next view, and whether it differs from the last one shown.
     view: View,
     view_changed: bool,
     /// Replies to changes that are live, and when each goes out at the latest.
     settling: Vec<(Instant, Box<dyn FnOnce() + Send>)>,
     retry_at: Option<Instant>,
+    reroute_at: Option<Instant>,
+    /// When the data planes stop, once routers have had time to send traffic elsewhere.
+    close_at: Option<Instant>,
     stop_by: Option<Instant>,
     /// A successor has taken everything over.
     retired: bool,
@@ -91,6 +100,7 @@ impl Daemon {
         let (estate, sockets) = predecessor.map(Estate::claim).transpose()?.unzip();
         let listeners = admin::Listeners::bind(&config.admin, sockets.unwrap_or_default())?;
         let overrides = state::load(&config.admin.state_dir)?;
+        let fleet = Membership::new(&config)?;
         let (events, inbox) = mpsc::channel();
         let reporter = events.clone();
         let feedback = Feedback::new(move |connect| drop(reporter.send(Event::Connected(connect))));
@@ -113,10 +123,13 @@ impl Daemon {
             handle,
             inbox,
             work,
+            fleet,
             view: View::default(),
             view_changed: true,
             settling: Vec::new(),
             retry_at: None,
+            reroute_at: None,
+            close_at: None,
             stop_by: None,
             retired: false,
             listeners,
@@ -148,6 +161,9 @@ impl Daemon {
                 }
                 next = if taken < BATCH { self.inbox.try_recv().ok() } else { None };
             }
+            if self.close_at.is_some_and(|at| at <= Instant::now()) {
+                self.close();
+            }
             self.publish();
             self.show();
             self.answer_settled();
@@ -171,7 +187,10 @@ impl Daemon {
         }
         let replies = self.settling.first().map(|(by, _)| *by);
         let next =
-            [self.control.next_deadline(), self.retry_at, replies].into_iter().flatten().min();
+            [self.control.next_deadline(), self.retry_at, self.reroute_at, self.close_at, replies]
+                .into_iter()
+                .flatten()
+                .min();
         next.map_or(Duration::MAX, |at| at - Instant::now())
     }
 
@@ -195,6 +214,8 @@ impl Daemon {
                 drop(reply.send(Ok(Box::new(self.control.clone()))));
             }
             Event::Upgrade(successor, reply) => self.upgrade(successor, reply),
+            Event::Withdrawn(withdrawn, reply) => self.set_withdrawn(withdrawn, reply),
+            Event::Consulted(outcomes) => self.consulted(outcomes),
             Event::Stop => self.stop(now),
         }
     }
@@ -225,7 +246,7 @@ impl Daemon {
 
     /// Replaces the control plane with `next`, if every data plane accepts it.
     fn adopt(&mut self, mut next: Control) -> anyhow::Result<()> {
-        ensure!(self.stop_by.is_none(), "the balancer is shutting down");
+        ensure!(!self.view.stopping, "the balancer is shutting down");
         if let Some(snapshot) = next.publish(Instant::now()) {
             self.handle.planes.switch(self.control.snapshot(), &snapshot)?;
         }
@@ -258,19 +279,22 @@ impl Daemon {
             self.note(warning, text);
         }
         self.view_changed |= self.work.follow(&self.control);
-        if !self.view_changed {
+        if !self.view_changed && self.reroute_at.is_none() {
             return;
         }
         self.view.snapshot = self.control.snapshot().clone();
         self.view.overrides = self.control.overrides().clone();
         self.view.rosters = self.control.rosters();
-        let services = &self.view.snapshot.services;
+        self.consult_peers();
+        let snapshot = &self.view.snapshot;
+        let prepared = snapshot.services.iter().all(|s| self.fleet.is_prepared(snapshot, s));
         // Once ready, always ready: a service added later must not take the host out of rotation.
-        if !self.view.ready && self.retry_at.is_none() && services.iter().all(|s| !s.starting) {
+        if !self.view.ready && !self.view.stopping && self.retry_at.is_none() && prepared {
             self.view.ready = true;
             self.note(false, "ready".into());
             notify(NotifyState::Ready);
         }
+        self.follow_routes();
     }
 
     fn show(&mut self) {
@@ -293,23 +317,36 @@ impl Daemon {
         if self.settling.is_empty() {
             return;
         }
-        let (settled, now) = (self.control.is_settled(), Instant::now());
+        let (settled, now) =
+            (self.control.is_settled() && !self.fleet.is_consulting(), Instant::now());
         let due = self.settling.extract_if(.., |(by, _)| settled || *by <= now);
         due.for_each(|(_, reply)| reply());
     }
 
+    /// Withdraws the routes first. A second call ends the daemon at once.
     fn stop(&mut self, now: Instant) {
-        if self.stop_by.is_some() {
+        if self.view.stopping {
+            self.close();
             self.stop_by = Some(now);
             return;
         }
+        let announced = self.view.announcements.as_ref().is_some_and(|a| !a.addresses.is_empty());
+        let delay = self.control.snapshot().config.fleet.withdraw_delay;
+        self.close_at = Some(if announced { now + delay } else { now });
+        (self.view.ready, self.view.stopping, self.view_changed) = (false, true, true);
+        self.follow_routes();
+        notify(NotifyState::Stopping);
+    }
+
+    fn close(&mut self) {
+        if self.close_at.take().is_none() {
+            return;
+        }
         let grace = self.control.snapshot().config.proxy.shutdown_timeout;
-        self.stop_by = Some(now + grace);
-        (self.view.ready, self.view.stopping) = (false, true);
+        self.stop_by = Some(Instant::now() + grace);
         let grace = humantime::format_duration(grace);
         self.note(false, format!("stopping: open connections have {grace} to end"));
         self.show();
-        notify(NotifyState::Stopping);
         self.handle.planes.stop();
     }
 
@@ -354,8 +391,21 @@ fn check_reloadable(old: &Config, new: &Config) -> anyhow::Result<()> {
         ("[admin]", old.admin != new.admin),
         ("`threads`", old.proxy.threads != new.proxy.threads),
         ("`access_log`", old.proxy.access_log != new.proxy.access_log),
+        ("`route_table`", old.fleet.route_table != new.fleet.route_table),
         ("[packet]", old.packet != new.packet && in_kernel(old) && in_kernel(new)),
     ];
+    let chained = |config: &Config| -> HashMap<_, _> {
+        let services = config.services.iter().filter(|s| s.has_second_chance());
+        services.map(|s| (s.listen, (s.table_size, s.hash_on))).collect()
+    };
+    let before = chained(old);
+    for (listen, slots) in chained(new) {
+        ensure!(
+            before.get(&listen).is_none_or(|before| *before == slots),
+            "under second chance, a new `table_size` or `hash_on` would break the connections to \
+             {listen}: restart the balancers to do that, or start a service on another address"
+        );
+    }
     match fixed.into_iter().find(|&(_, changed)| changed) {
         Some((what, _)) => bail!("a reload cannot change {what}: restart, or use `maglev upgrade`"),
         None => Ok(()),

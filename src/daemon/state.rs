@@ -1,4 +1,4 @@
-//! The file in the state folder that keeps overrides through crashes and reboots.
+//! The files in the state folder that keep overrides and a withdrawal through crashes and reboots.
 
 use crate::control::Overrides;
 use anyhow::{Context, ensure};
@@ -11,6 +11,8 @@ use std::{
 };
 
 const FILE: &str = "overrides.json";
+/// Says all that it has to by being there.
+const WITHDRAWN: &str = "withdrawn";
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -55,5 +57,27 @@ pub fn save(folder: &Path, overrides: &Overrides) -> anyhow::Result<()> {
     };
     write().with_context(|| {
         format!("cannot save overrides in {} (see `state_dir` under [admin])", folder.display())
+    })
+}
+
+pub fn is_withdrawn(folder: &Path) -> anyhow::Result<bool> {
+    let path = folder.join(WITHDRAWN);
+    path.try_exists().with_context(|| format!("cannot look for {}", path.display()))
+}
+
+/// Returns once the change is on disk.
+pub fn set_withdrawn(folder: &Path, withdrawn: bool) -> anyhow::Result<()> {
+    let path = folder.join(WITHDRAWN);
+    let write = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        if withdrawn {
+            File::create(&path)?;
+        } else if path.try_exists()? {
+            fs::remove_file(&path)?;
+        }
+        File::open(folder)?.sync_all()
+    };
+    write().with_context(|| {
+        format!("cannot change {} (see `state_dir` under [admin])", path.display())
     })
 }

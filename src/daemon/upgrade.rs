@@ -48,13 +48,14 @@ impl Daemon {
     }
 
     fn hand_over(&mut self, mut successor: Successor) -> anyhow::Result<Successor> {
-        ensure!(self.stop_by.is_none(), "the balancer is shutting down");
+        ensure!(!self.view.stopping, "the balancer is shutting down");
         self.publish();
         self.handle.planes.lend();
         let Err(error) = self.give_all(&mut successor) else { return Ok(successor) };
         // It is dead before anything is touched again.
         drop(successor);
         self.handle.planes.reclaim();
+        self.fleet.reclaim();
         self.retry_at = Some(Instant::now());
         Err(error)
     }

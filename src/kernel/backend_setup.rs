@@ -1,9 +1,6 @@
 //! What a backend must be given, service by service, as shell commands.
 
-use super::{
-    host::{Interfaces, netlink::Netlink, routes::Route},
-    store::has_second_chance,
-};
+use super::host::{Interfaces, netlink::Netlink, routes::Route};
 use crate::config::{Config, Forward, Keyword, Service, Target};
 use maglev_packet::tunnel::GUE_PORT;
 use std::{collections::BTreeSet, fmt::Write, net::IpAddr};
@@ -70,7 +67,7 @@ fn steps(
         return steps;
     }
     let agent = format!("maglev agent --interface IFACE --allow{}", words(senders));
-    if has_second_chance(service) {
+    if service.has_second_chance() {
         steps.push(
             "# Second chance needs the agent. Allow every balancer and every backend.".into(),
         );

@@ -9,7 +9,7 @@ use super::{
         routes::{NoRoute, Route},
     },
     pins, programs,
-    store::{self, roster},
+    store::roster,
 };
 use crate::config::{self, Config, Forward, Keyword, Target};
 use anyhow::ensure;
@@ -171,7 +171,7 @@ fn headroom(
 ) -> Option<String> {
     let family = Address::from(to).family();
     let chain =
-        if store::has_second_chance(service) { chain::wire_len(chain::MAX_LEN, family) } else { 0 };
+        if service.has_second_chance() { chain::wire_len(chain::MAX_LEN, family) } else { 0 };
     let needed = arriving + (roster::mode(service.forward)?.overhead(family) + chain) as u32;
     let (name, mtu, forward) =
         (&all.get(route.via.interface)?.name, route.mtu, service.forward.word());

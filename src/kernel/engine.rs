@@ -170,9 +170,7 @@ impl Engine {
         }
 
         if has_new_members || self.attachments.hook.is_none() {
-            let new = self.hops.route(&self.netlink, &self.interfaces, &self.store.roster, false);
-            self.hops.resolve(&self.netlink, &new)?;
-            self.write_hops();
+            self.route_new_members()?;
         }
         self.attach(next)?;
         self.store.publish(&self.programs.maps, staged);
@@ -191,6 +189,25 @@ impl Engine {
             self.announced = Some(announced);
         }
         self.is_inherited = false;
+        Ok(())
+    }
+
+    /// Adds a peer's owners to a service's chains.
+    pub fn learn(
+        &mut self,
+        service: &config::Service,
+        owners: &store::Owners,
+        steering: &Steering,
+    ) -> anyhow::Result<()> {
+        self.store.learn(&self.programs.maps, service, owners)?;
+        self.route_new_members()?;
+        self.apply(&self.snapshot.clone(), steering)
+    }
+
+    fn route_new_members(&mut self) -> anyhow::Result<()> {
+        let new = self.hops.route(&self.netlink, &self.interfaces, &self.store.roster, false);
+        self.hops.resolve(&self.netlink, &new)?;
+        self.write_hops();
         Ok(())
     }
 

@@ -20,11 +20,13 @@ mod upkeep;
 
 pub use backend_setup::backend_setup;
 pub use engine::detach;
+pub(crate) use host::netlink::Netlink;
 pub use maps::{Capacity, Maps};
 pub use offline::Offline;
 pub use pins::pin_folder;
 pub use report::Flow;
 pub use steering::{Steered, Steering};
+pub use store::Owners;
 
 use crate::{
     config::{self, Name},
@@ -94,6 +96,17 @@ impl PacketPath {
                 maglev_packet::locate(&**engine.maps(), &Tuple::new(service.protocol, client, to))?;
             engine.store.roster.get(id).map(|member| (member.name.clone(), member.address()))
         })?
+    }
+
+    /// Who may hold the flows of each slot, if the service has chains.
+    pub fn owners(&self, service: &config::Service) -> Option<Owners> {
+        self.shared.with_engine(|engine| engine.store.owners(engine.maps(), service))?
+    }
+
+    /// Adds a peer's owners to a service's chains, and returns once packets name them.
+    pub fn learn(&self, service: &config::Service, owners: &Owners) -> anyhow::Result<()> {
+        let learnt = self.shared.with_engine(|e| e.learn(service, owners, &self.shared.steering));
+        learnt.unwrap_or(Ok(()))
     }
 
     fn cast(&self) -> Option<(Cast, Arc<Maps>, u32)> {

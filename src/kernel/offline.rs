@@ -7,7 +7,11 @@ use super::{
     report::Cast,
     store::{self, Store},
 };
-use crate::{config::Forward, plane::Traffic, snapshot::Snapshot};
+use crate::{
+    config::{Forward, Service},
+    plane::Traffic,
+    snapshot::Snapshot,
+};
 use maglev_packet::backend::Hop;
 use std::{
     collections::HashSet,
@@ -96,7 +100,7 @@ fn capacity(snapshot: &Snapshot, cpus: u32) -> Capacity {
     let (direct, nat) =
         (configs().any(store::is_tracked), configs().any(|c| c.forward == Forward::Nat));
     // Every service can change: two tables and a history, or two tables with their chains.
-    let per_slot = |config| if store::has_second_chance(config) { 10 } else { 3 };
+    let per_slot = |config: &Service| if config.has_second_chance() { 10 } else { 3 };
     let rows = configs().map(|config| config.table_size.get() / 16 * per_slot(config) + 64);
     let arena_rows = rows.sum::<u32>() + (1 << 16);
     Capacity {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     config::{self, Forward, Name},
-    plane::{BackendTraffic, Counters, FlowTable, ServiceTraffic, Traffic},
+    plane::{BackendTraffic, Chains, Counters, FlowTable, ServiceTraffic, Traffic},
     snapshot::Snapshot,
 };
 use maglev_packet::{
@@ -30,6 +30,7 @@ struct Part {
     /// The traffic of backends that are gone.
     gone: Counters,
     members: Vec<(Id, Member)>,
+    chains: Option<Chains>,
 }
 
 /// A flow under NAT.
@@ -57,6 +58,7 @@ impl Cast {
                 config: config.clone(),
                 gone: store.roster.gone(&listener),
                 members: members.collect(),
+                chains: store.chains(&listener),
             }
         };
         Self(configs.filter(|config| config.forward.is_packet()).map(service).collect())
@@ -64,7 +66,7 @@ impl Cast {
 
     pub fn traffic(self, maps: &Maps, capacity: u32) -> Traffic {
         let census = Census::take(maps);
-        let service = |Part { config, gone: mut total, members }| {
+        let service = |Part { config, gone: mut total, members, chains }| {
             let counts_flows = config.forward == Forward::Nat || store::is_tracked(&config);
             // A backend has two ids for a while after its service changes mode.
             let mut backends = HashMap::new();
@@ -79,7 +81,13 @@ impl Cast {
                 }
             }
             let backends = backends.into_values().collect();
-            ServiceTraffic { name: config.name.clone(), total, backends, ..Default::default() }
+            ServiceTraffic {
+                name: config.name.clone(),
+                total,
+                backends,
+                chains,
+                ..Default::default()
+            }
         };
         let drops = Reason::ALL
             .iter()

@@ -62,6 +62,11 @@ pub fn render(status: &Status) -> String {
         "Backends that are overridden by command.",
         status.overrides.len() as u64,
     );
+    if let Some(announcements) = &status.announcements {
+        text.gauge("withdrawn", "Whether it is withdrawn by command.", announcements.withdrawn);
+        let count = announcements.addresses.len() as u64;
+        text.gauge("announced_addresses", "Service addresses that it announces.", count);
+    }
     if let Some(table) = status.flow_table {
         text.gauge("flow_table_entries", "Entries in use in the kernel's flow table.", table.used);
         text.gauge("flow_table_capacity", "Entries that the flow table can hold.", table.capacity);

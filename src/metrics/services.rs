@@ -50,6 +50,12 @@ fn write_services(text: &mut Text, services: &Series<ServiceStatus>) {
     each(text, services, "service_slots_moved_total", "Slots given to another backend.", |s| {
         Some(s.slots_moved)
     });
+    each(text, services, "service_moving_slots", "Slots that wait for other balancers.", |s| {
+        Some(s.second_chance?.moving_slots)
+    });
+    each(text, services, "service_forgotten_owners_total", "Owners cut from chains.", |s| {
+        Some(s.second_chance?.forgotten_owners)
+    });
     each(text, services, "service_retries_total", "Connects tried on another backend.", |s| {
         Some(s.retries)
     });

@@ -171,6 +171,7 @@ impl ServiceCounters {
             .map(|(reason, count)| (reason.to_string(), count.load(Relaxed)))
             .filter(|&(_, count)| count > 0);
         ServiceTraffic {
+            chains: None,
             name: name.clone(),
             total,
             backends,

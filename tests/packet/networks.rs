@@ -102,7 +102,7 @@ fn jumbo_frames_pass(forward: &'static str, hook: &'static str) {
     let _balancer = site.start(&site.services(false));
     site.assert_carries(1 << 20);
     assert_udp_echoes(&site.lab.client.udp(V6.service()), 8900);
-    assert_eq!(counter(&site.lab.client, "Ip6FragCreates"), 0);
+    assert_eq!(site.lab.client.counter("Ip6FragCreates"), 0);
 }
 
 #[test]
@@ -123,9 +123,9 @@ fn uploads_are_whole_with_each_offload_on_or_off() {
             site.host().sh(&format!("ethtool -K eth0 {balancer}"));
             site.assert_carries(2 << 20);
         }
-        assert!(counter(&site.lab.client, "TcpRetransSegs") < 150, "{forward}");
+        assert!(site.lab.client.counter("TcpRetransSegs") < 150, "{forward}");
         for host in [&site.lab.client, &site.lab.backends[0]] {
-            assert_eq!(counter(host, "TcpInCsumErrors"), 0, "{forward}");
+            assert_eq!(host.counter("TcpInCsumErrors"), 0, "{forward}");
         }
     }
 }
@@ -158,10 +158,10 @@ fn next_hops_follow_the_host(forward: &'static str, hook: &'static str) {
         drops(&balancer, "no_next_hop") > 0
     });
     // By way of the router, which counts them.
-    let forwarded = counter(&site.lab.router, "IpForwDatagrams");
+    let forwarded = site.lab.router.counter("IpForwDatagrams");
     host.ip("route replace 10.0.0.101 via 10.0.0.1");
     assert_echoes(&stream, 1000);
-    assert!(counter(&site.lab.router, "IpForwDatagrams") > forwarded);
+    assert!(site.lab.router.counter("IpForwDatagrams") > forwarded);
 }
 
 under!(a_second_interface_is_used_and_may_be_made_again: l2_tc = "l2" "tc", nat_xdp = "nat" "xdp");

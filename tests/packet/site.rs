@@ -168,12 +168,6 @@ pub fn assert_udp_echoes(socket: &std::net::UdpSocket, len: usize) {
     assert!(got[..received] == sent, "other bytes came back");
 }
 
-/// One of the counters that `nstat` shows, such as `TcpRetransSegs`.
-pub fn counter(host: &Host, name: &str) -> u64 {
-    let text = host.sh(&format!("nstat -asz {name}"));
-    text.lines().last().and_then(|line| line.split_whitespace().nth(1)?.parse().ok()).expect(&text)
-}
-
 pub fn drops(balancer: &Balancer, reason: &str) -> u64 {
     balancer.status()["drops"][reason].as_u64().unwrap()
 }

@@ -25,7 +25,7 @@ fn every_family_flows_both_ways_in_well_formed_packets(forward: &'static str, ho
         site.assert_carries(4 << 20);
     }
     // Tail-loss probes on a busy machine resend a few; a fault in offloads resends hundreds.
-    assert!(counter(&site.lab.client, "TcpRetransSegs") < 100);
+    assert!(site.lab.client.counter("TcpRetransSegs") < 100);
 
     // Without offloads, what is captured is what a wire would carry.
     site.host().sh("ethtool -K eth0 tx off tso off gso off");
@@ -179,7 +179,7 @@ fn a_reused_port_reaches_a_live_backend_at_once(forward: &'static str, hook: &'s
         assert_ne!(site.connect_from(port).1.name, first.name);
         balancer.ask(&["backend", "reset", "tcp-V4", &first.name]);
     }
-    assert_eq!(counter(&site.lab.client, "TcpExtTCPSynRetrans"), 0);
+    assert_eq!(site.lab.client.counter("TcpExtTCPSynRetrans"), 0);
 }
 
 under!(a_handshake_survives_a_change: ipip = "ipip" "tc", nat = "nat" "tc");

@@ -29,10 +29,19 @@ impl List {
 pub trait Host<F: Frame> {
     fn lists(&self, list: List, address: Address) -> bool;
 
-    /// Whether a socket here, other than a listener or one in TIME_WAIT, would take this TCP
-    /// flow. `ack` gives the offsets of the IP and TCP headers of a packet that may complete a
-    /// SYN cookie, which counts too.
-    fn owns(&self, frame: &mut F, tuple: &Tuple, ack: Option<(usize, usize)>) -> bool;
+    /// What the sockets here make of this TCP flow. `ack` gives the offsets of the IP and TCP
+    /// headers of a packet that may complete a SYN cookie.
+    fn claim(&self, frame: &mut F, tuple: &Tuple, ack: Option<(usize, usize)>) -> Claim;
+}
+
+/// A backend's claim on a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    None,
+    /// A socket in TIME_WAIT, as Linux also shows one that was closed and awaits the client's FIN.
+    /// The client may have used the port again since, with another backend.
+    Closed,
+    Open,
 }
 
 /// A tunnel's headers.
@@ -97,8 +106,8 @@ impl<'a> Wrapper<'a> {
 
     /// Readdresses the frame to the next backend of its chain, if the flow is not here.
     ///
-    /// Each step uses up an address, so a chain ends; the last backend's own stack then resets
-    /// a flow that nobody has.
+    /// Each step uses up an address, so a chain ends. A flow that nobody has open then goes back,
+    /// once, to a backend that has it closed; failing that, the last backend's stack resets it.
     #[inline(never)]
     fn pass_on<F: Frame>(
         &self,
@@ -106,45 +115,52 @@ impl<'a> Wrapper<'a> {
         host: &impl Host<F>,
         packet: &mut Packet,
     ) -> Option<()> {
-        let family = self.outer.family;
+        let (family, here) = (self.outer.family, self.outer.tuple.destination);
         let at = self.outer.transport as usize + gue::LEN;
         if self.end <= at {
             return None;
         }
         let head = frame.bytes::<{ chain::HEAD_LEN }>(at)?;
-        let (count, tried) = (head.get(chain::COUNT).into(), head.get(chain::TRIED));
-        if usize::from(tried) >= count
-            || at + chain::wire_len(count, family) > self.end
-            || self.is_for_here(frame, host, packet)
+        let (count, tried) = (head.get(chain::COUNT), head.get(chain::TRIED));
+        let fallback = head.get(chain::FALLBACK);
+        let index = if tried < count { tried } else { fallback.checked_sub(1)? };
+        if index >= count
+            || usize::from(count) > chain::MAX_LEN
+            || at + chain::wire_len(count.into(), family) > self.end
         {
             return None;
         }
-        let next = rewrite::get_address(frame, at + chain::wire_len(tried.into(), family), family)?;
+        let (tried, fallback) = match (self.claim(frame, host, packet), tried < count) {
+            (Claim::Open, _) | (Claim::Closed, false) => return None,
+            (Claim::Closed, true) => (tried + 1, tried + 1),
+            (Claim::None, true) => (tried + 1, fallback),
+            (Claim::None, false) => (tried, 0),
+        };
+        let place = at + chain::wire_len(index.into(), family);
+        let next = rewrite::get_address(frame, place, family)?;
         if !host.lists(List::Allowed, next) {
             return None;
         }
-        frame.bytes::<{ chain::HEAD_LEN }>(at)?.set(chain::TRIED, tried + 1);
+        rewrite::put_address(frame, place, family, here)?;
+        let head = frame.bytes::<{ chain::HEAD_LEN }>(at)?;
+        head.set(chain::TRIED, tried);
+        head.set(chain::FALLBACK, fallback);
         frame.bytes::<{ udp::LEN }>(self.outer.transport as usize)?.set(udp::CHECKSUM, 0);
-        rewrite::addresses(frame, ethernet::LEN, family, self.outer.tuple.destination, next)?;
+        rewrite::addresses(frame, ethernet::LEN, family, here, next)?;
         Some(())
     }
 
     #[inline(never)]
-    fn is_for_here<F: Frame>(
-        &self,
-        frame: &mut F,
-        host: &impl Host<F>,
-        packet: &mut Packet,
-    ) -> bool {
+    fn claim<F: Frame>(&self, frame: &mut F, host: &impl Host<F>, packet: &mut Packet) -> Claim {
         if !packet.read(frame, self.end)
             || !packet.tuple.is_tcp()
             || packet.is_syn()
             || packet.kind == Kind::LaterFragment
         {
-            return true;
+            return Claim::Open;
         }
         let is_ack = packet.tcp_flags & (tcp::ACK | tcp::RST | tcp::SYN) == tcp::ACK;
-        host.owns(frame, &packet.tuple, is_ack.then_some((self.end, packet.transport as usize)))
+        host.claim(frame, &packet.tuple, is_ack.then_some((self.end, packet.transport as usize)))
     }
 
     #[inline(always)]

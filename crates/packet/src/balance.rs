@@ -126,10 +126,19 @@ fn target(
             nat::from_client(frame, tables, flow, search)
         }
         Some(flow) => match flow.backend(tables) {
-            Id::NONE => Target::Refuse(Reason::NoBackend),
+            Id::NONE => match earlier_owner(tables, flow) {
+                Id::NONE => Target::Refuse(Reason::NoBackend),
+                id => Target::Backend(id),
+            },
             id => Target::Backend(id),
         },
     }
+}
+
+/// Under second chance, open flows go on while no backend takes new ones.
+#[inline(never)]
+fn earlier_owner(tables: &impl Tables, flow: &Flow) -> Id {
+    Wrapping::of(tables, flow, flow.slot_apart(tables).index).chain.first()
 }
 
 #[inline(never)]

@@ -76,10 +76,16 @@ impl Balancer {
     /// Starts `binary` on `host` without waiting for it.
     #[track_caller]
     pub fn spawn(host: &Host, binary: impl AsRef<Path>, config: &str) -> Self {
+        Self::spawn_at(host, free_address(), binary, config)
+    }
+
+    /// As [`Self::spawn`], with `http` as its read-only admin address.
+    #[track_caller]
+    pub fn spawn_at(host: &Host, http: SocketAddr, binary: impl AsRef<Path>, config: &str) -> Self {
         let setup = Setup {
             binary: binary.as_ref().to_owned(),
             host: host.clone(),
-            http: free_address(),
+            http,
             folder: TempDir::new().expect("a folder for the balancer"),
         };
         setup.write(config);

@@ -93,6 +93,14 @@ impl Host {
         written.unwrap_or_else(|error| panic!("cannot set {key}: {error}"));
     }
 
+    /// One of the counters that `nstat` shows, such as `TcpRetransSegs`.
+    #[track_caller]
+    pub fn counter(&self, name: &str) -> u64 {
+        let text = self.sh(&format!("nstat -asz {name}"));
+        let value = |line: &str| line.split_whitespace().nth(1)?.parse().ok();
+        text.lines().last().and_then(value).expect(&text)
+    }
+
     /// Runs `work` on a thread here. Sockets and threads that it makes stay here.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let Some(namespace) = &self.namespace else { return work() };

@@ -44,6 +44,11 @@ impl Family {
         self.on_segment(2 + n)
     }
 
+    /// Where balancer `n` can have its read-only admin address, for its peers to reach.
+    pub fn admin(self, n: usize) -> SocketAddr {
+        (self.balancer(n), 9900).into()
+    }
+
     pub fn backend(self, n: usize) -> SocketAddr {
         (self.on_segment(101 + n), PORT).into()
     }
@@ -105,6 +110,16 @@ impl Lab {
         for (family, network) in Family::BOTH.into_iter().zip(["10.100.0.0/16", "fd64::/64"]) {
             let hops = balancers.clone().map(|n| format!(" nexthop via {}", family.balancer(n)));
             self.router.ip(&format!("route replace {network}{}", hops.collect::<String>()));
+        }
+    }
+
+    /// Has the router choose a flow's balancer by its addresses and ports alone, as hardware does.
+    /// Linux would use a hash that the client's socket leaves on its packets, and changes at will.
+    #[track_caller]
+    pub fn hash_by_headers(&self) {
+        for family in ["ipv4", "ipv6"] {
+            self.router.sysctl(&format!("net/{family}/fib_multipath_hash_fields"), "0x37");
+            self.router.sysctl(&format!("net/{family}/fib_multipath_hash_policy"), "3");
         }
     }
 

@@ -3,12 +3,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
 
 use crate::reactor::Reactor;
@@ -25,11 +25,23 @@ pub struct LoadShape {
     pub message: usize,
     /// The rest between a long-lived connection's messages.
     pub pause: Duration,
+    /// Whether a long-lived connection that fails is made again, after a rest.
+    pub reconnect: bool,
+    /// Gives each long-lived connection an address of its own, counting from this one. Short ones
+    /// take turns at the next 1,024.
+    pub first_source: Option<Ipv4Addr>,
 }
 
 impl Default for LoadShape {
     fn default() -> Self {
-        Self { connections: 100, newcomers: 2, message: 512, pause: Duration::from_millis(20) }
+        Self {
+            connections: 100,
+            newcomers: 2,
+            message: 512,
+            pause: Duration::from_millis(20),
+            reconnect: false,
+            first_source: None,
+        }
     }
 }
 
@@ -38,6 +50,10 @@ impl Default for LoadShape {
 pub struct LoadReport {
     /// Each connection that failed after its backend's greeting, with the cause.
     pub broken: Vec<String>,
+    /// How many of those each backend had.
+    pub broken_on: BTreeMap<String, usize>,
+    /// The backend that each long-lived client reached first.
+    pub first_backends: BTreeMap<usize, String>,
     /// Each connection that never got a greeting, with the cause.
     pub failed_connects: Vec<String>,
     /// Long-lived connections made, by backend name.
@@ -126,7 +142,14 @@ impl Run {
 
     async fn client(self: Arc<Self>, client: usize) {
         if client < self.shape.connections {
+            // They take turns, as unrelated clients would.
+            sleep(self.shape.pause.mul_f64(client as f64 / self.shape.connections as f64)).await;
             self.connection(client, true).await;
+            while self.shape.reconnect && !self.state().stopping {
+                self.count_round(client);
+                sleep(self.shape.pause).await;
+                self.connection(client, true).await;
+            }
         } else {
             while !self.state().stopping {
                 self.connection(client, false).await;
@@ -139,12 +162,14 @@ impl Run {
     }
 
     async fn connection(&self, client: usize, held: bool) {
-        let (mut stream, local, backend) = match self.timed(self.open()).await {
+        let (mut stream, local, backend) = match self.timed(self.open(client)).await {
             Ok(opened) => opened,
             Err(error) => return self.state().report.failed_connects.push(error.to_string()),
         };
         if held {
-            *self.state().report.held.entry(backend.clone()).or_default() += 1;
+            let report = &mut self.state().report;
+            *report.held.entry(backend.clone()).or_default() += 1;
+            report.first_backends.entry(client).or_insert_with(|| backend.clone());
         }
         let outcome = async {
             while held && !self.state().stopping {
@@ -162,18 +187,35 @@ impl Run {
         match outcome.await {
             Ok(()) if held => {}
             Ok(()) => *self.state().report.short.entry(backend).or_default() += 1,
-            Err(error) => self.state().report.broken.push(format!("{local} to {backend}: {error}")),
+            Err(error) => {
+                let report = &mut self.state().report;
+                report.broken.push(format!("{local} to {backend}: {error}"));
+                *report.broken_on.entry(backend).or_default() += 1;
+            }
         }
     }
 
-    async fn open(&self) -> io::Result<(BufReader<TcpStream>, SocketAddr, String)> {
-        let stream = TcpStream::connect(self.target).await?;
+    async fn open(&self, client: usize) -> io::Result<(BufReader<TcpStream>, SocketAddr, String)> {
+        let stream = match self.source(client) {
+            Some(source) => {
+                let socket = TcpSocket::new_v4()?;
+                socket.bind((source, 0).into())?;
+                socket.connect(self.target).await?
+            }
+            None => TcpStream::connect(self.target).await?,
+        };
         stream.set_nodelay(true)?;
         let local = stream.local_addr()?;
         let mut stream = BufReader::with_capacity(64, stream);
         let mut line = Vec::new();
         stream.read_until(b'\n', &mut line).await?;
         Ok((stream, local, Identity::parse(&line)?.name))
+    }
+
+    fn source(&self, client: usize) -> Option<Ipv4Addr> {
+        let (first, held) = (self.shape.first_source?.to_bits(), self.shape.connections);
+        let turn = || mix(self.state().rounds[&client] << 16 | client as u64) as usize % 1024;
+        Some(Ipv4Addr::from_bits(first + if client < held { client } else { held + turn() } as u32))
     }
 
     /// Sends bytes that no other exchange sends, so that a mix-up of connections shows too.

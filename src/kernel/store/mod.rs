@@ -7,11 +7,15 @@
 mod owners;
 pub mod roster;
 mod second_chance;
+mod sharing;
 mod space;
+
+pub use sharing::Owners;
 
 use super::{Maps, census::Census, maps};
 use crate::{
-    config::{self, Forward, HashOn, Protocol},
+    config::{self, Forward, HashOn},
+    plane::Chains,
     snapshot::{Service, Snapshot},
 };
 use maglev_packet::{
@@ -160,6 +164,10 @@ impl Store {
             }
             if new.settings.table != old.settings.table && new.settings.chains != 0 {
                 if !same_slots(&old.settings, &new.settings) {
+                    if old.settings.chains != 0 {
+                        let name = &service.config.name;
+                        tracing::warn!("service {name:?} has new slots, so open flows may break");
+                    }
                     self.second_chances.insert(*listener, SecondChance::default());
                 }
                 let standings = Standings::new(maps, &self.roster, listener, service, &new.ids);
@@ -218,6 +226,11 @@ impl Store {
         });
     }
 
+    /// How many of a service's slots wait to move, and how often one has forgotten an owner.
+    pub fn chains(&self, listener: &Listener) -> Option<Chains> {
+        self.second_chances.get(listener).map(SecondChance::report)
+    }
+
     /// Where the services' histories lie.
     pub fn histories(&self) -> Vec<Range<u32>> {
         self.services.values().map(|installed| extents(&installed.settings)[1].clone()).collect()
@@ -242,14 +255,9 @@ impl Installed {
     }
 }
 
-/// Whether flows of this service go by the table and its chains, and are never recorded.
-pub fn has_second_chance(config: &config::Service) -> bool {
-    config.second_chance && config.protocol == Protocol::Tcp
-}
-
 /// Whether this service's flows are in the flow table of direct return.
 pub fn is_tracked(config: &config::Service) -> bool {
-    config.forward.is_direct_return() && config.tracking && !has_second_chance(config)
+    config.forward.is_direct_return() && config.tracking && !config.has_second_chance()
 }
 
 /// The rows of a service's table, history, source addresses and chains.
@@ -297,7 +305,7 @@ fn lay_out(
     let [table_rows, history_rows, source_rows, chain_rows] = rows(&new);
     let old_table = maps::read(maps.arena(extents(old)[0].clone()));
     let unchanged = same_slots(old, &new)
-        && !has_second_chance(config)
+        && !config.has_second_chance()
         && table_words(service, ids).zip(old_table).all(|(new, old)| new == old);
     new.table = if unchanged { old.table } else { space.take(table_rows) };
     // Only a table that has changed under tracked flows needs a history.
@@ -311,7 +319,7 @@ fn lay_out(
     if source_rows > 0 {
         new.sources = space.take(source_rows);
     }
-    if has_second_chance(config) {
+    if config.has_second_chance() {
         new.chains = space.take(chain_rows);
     }
     new

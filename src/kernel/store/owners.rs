@@ -2,7 +2,8 @@
 //!
 //! Balancers make a change at different moments, and a flow can move between them at any time.
 //! So a slot's chain also names its likely next owner, and a slot whose owner is still serving
-//! names its new owner for a while before it moves.
+//! names its new owner for a while before it moves. One whose owner has stopped serving spends that
+//! while with the next owner that was named.
 
 use maglev_packet::{backend::Id, chain};
 
@@ -29,6 +30,8 @@ pub struct Slot {
     earlier: [Id; REMEMBERED],
     /// Who will own it once every balancer has had time to learn that.
     coming: Id,
+    /// The next owner that packets name.
+    named: Id,
     /// It moves at the next settling, not at the one after.
     ripe: bool,
 }
@@ -80,23 +83,23 @@ impl Slot {
 
     /// Moves towards `wanted`, the owner in the snapshot. Returns as [`Self::remember`] does.
     pub fn follow(&mut self, wanted: Id, wait: Wait, standing: impl Fn(Id) -> Standing) -> bool {
+        let serves = |id| standing(id) == Standing::Serving;
         let announced = self.coming == wanted;
         let is_due = announced && self.ripe && wait == Wait::Over;
-        if wanted != self.owner && !is_due && standing(self.owner) == Standing::Serving {
-            self.ripe = announced && self.ripe || wait != Wait::Running;
-            self.coming = wanted;
-            return false;
-        }
-        self.coming = Id::NONE;
-        let before = std::mem::replace(&mut self.owner, wanted);
-        before != wanted && self.remember([before].into_iter(), standing)
+        let known = [self.owner, self.named].into_iter().find(|&id| serves(id));
+        let owner = known.filter(|_| !is_due).unwrap_or(wanted);
+        self.ripe = announced && self.ripe || wait != Wait::Running;
+        self.coming = if owner == wanted { Id::NONE } else { wanted };
+        let before = std::mem::replace(&mut self.owner, owner);
+        before != owner && self.remember([before].into_iter(), standing)
     }
 
     /// The backends to try after the owner. `successor` would own the slot if the owner failed.
     ///
     /// A backend that is not running ends a chain, so the doubtful ones come last.
-    pub fn chain(&self, successor: Id, standing: impl Fn(Id) -> Standing, into: &mut Vec<Id>) {
+    pub fn chain(&mut self, successor: Id, standing: impl Fn(Id) -> Standing, into: &mut Vec<Id>) {
         let next = if self.is_waiting() { self.coming } else { successor };
+        self.named = next;
         into.clear();
         into.extend(self.earlier().filter(|&id| standing(id) != Standing::Gone));
         if next != Id::NONE && !into.contains(&next) {
@@ -110,7 +113,7 @@ impl Slot {
 mod tests {
     use super::*;
 
-    fn chain(slot: &Slot, successor: u16, standing: impl Fn(Id) -> Standing) -> Vec<u16> {
+    fn chain(slot: &mut Slot, successor: u16, standing: impl Fn(Id) -> Standing) -> Vec<u16> {
         let mut ids = Vec::new();
         slot.chain(Id(successor), standing, &mut ids);
         ids.into_iter().map(|id| id.0).collect()
@@ -121,13 +124,24 @@ mod tests {
         let serving = |_| Standing::Serving;
         let mut slot = Slot { owner: Id(1), ..Slot::default() };
         slot.follow(Id(2), Wait::Idle, serving);
-        assert_eq!((slot.owner, chain(&slot, 9, serving)), (Id(1), vec![2]));
+        assert_eq!((slot.owner, chain(&mut slot, 9, serving)), (Id(1), vec![2]));
         // A second change starts its own wait.
         slot.follow(Id(3), Wait::Running, serving);
         slot.follow(Id(3), Wait::Over, serving);
-        assert_eq!((slot.owner, chain(&slot, 9, serving)), (Id(1), vec![3]));
+        assert_eq!((slot.owner, chain(&mut slot, 9, serving)), (Id(1), vec![3]));
         slot.follow(Id(3), Wait::Over, serving);
-        assert_eq!((slot.owner, chain(&slot, 9, serving)), (Id(3), vec![1, 9]));
+        assert_eq!((slot.owner, chain(&mut slot, 9, serving)), (Id(3), vec![1, 9]));
+    }
+
+    #[test]
+    fn a_removed_owners_slot_waits_with_the_backend_that_other_balancers_name() {
+        let mut slot = Slot { owner: Id(1), ..Slot::default() };
+        assert_eq!(chain(&mut slot, 2, |_| Standing::Serving), [2]);
+        let standing = |id| if id == Id(1) { Standing::Removed } else { Standing::Serving };
+        slot.follow(Id(3), Wait::Idle, standing);
+        assert_eq!((slot.owner, chain(&mut slot, 9, standing)), (Id(2), vec![3, 1]));
+        slot.follow(Id(3), Wait::Over, standing);
+        assert_eq!((slot.owner, chain(&mut slot, 9, standing)), (Id(3), vec![2, 9, 1]));
     }
 
     #[test]
@@ -141,8 +155,8 @@ mod tests {
         for owner in [1, 2, 1, 3, 4, 5, 6, 7] {
             assert!(!slot.follow(Id(owner), Wait::Idle, standing));
         }
-        assert_eq!(chain(&slot, 9, standing), [6, 5, 4, 1, 9, 3, 2]);
+        assert_eq!(chain(&mut slot, 9, standing), [6, 5, 4, 1, 9, 3, 2]);
         assert!(slot.follow(Id(8), Wait::Idle, standing));
-        assert_eq!(chain(&slot, 9, standing), [7, 6, 5, 4, 1, 9, 3]);
+        assert_eq!(chain(&mut slot, 9, standing), [7, 6, 5, 4, 1, 9, 3]);
     }
 }

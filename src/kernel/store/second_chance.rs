@@ -7,6 +7,7 @@ use super::{
 };
 use crate::{
     kernel::{Maps, maps},
+    plane::Chains,
     snapshot::Service,
 };
 use maglev_packet::{
@@ -26,6 +27,9 @@ pub struct SecondChance {
     pub settles_at: Option<u32>,
     /// How often a slot has forgotten an owner for lack of room.
     pub overflows: u64,
+    /// The slots know of owners that packets do not name yet.
+    pub has_news: bool,
+    moving: u64,
 }
 
 impl SecondChance {
@@ -43,7 +47,11 @@ impl SecondChance {
     }
 
     pub fn is_due(&self, now: u32) -> bool {
-        self.settles_at.is_some_and(|at| at <= now)
+        self.has_news || self.settles_at.is_some_and(|at| at <= now)
+    }
+
+    pub fn report(&self) -> Chains {
+        Chains { moving_slots: self.moving, forgotten_owners: self.overflows }
     }
 
     pub fn write(
@@ -72,8 +80,10 @@ impl SecondChance {
             let successor = serving.find(|&id| id != slot.owner).unwrap_or(Id::NONE);
             slot.chain(successor, standing, &mut ids);
             // An agent passes a packet on in the outer header that it came in.
-            ids.retain(|&id| maps.backend(id).family() == maps.backend(slot.owner).family());
-            maps::fill(place, chain::pack(&ids));
+            let first =
+                ids.first().copied().filter(|_| slot.owner == Id::NONE).unwrap_or(slot.owner);
+            ids.retain(|&id| maps.backend(id).family() == maps.backend(first).family());
+            maps::fill(place, chain::pack(slot.owner, &ids));
         }
         let words = self.slots.chunks(SLOTS_PER_WORD);
         maps::fill(table, words.map(|slots| Id::pack(slots.iter().map(|slot| slot.owner))));
@@ -83,7 +93,9 @@ impl SecondChance {
         // The clock counts whole seconds, so one more makes sure of the wait.
         let end = now + (SKEW + checks).as_secs() as u32 + 1;
         let running = self.settles_at.filter(|_| wait == Wait::Running);
-        self.settles_at = self.slots.iter().any(Slot::is_waiting).then(|| running.unwrap_or(end));
+        self.moving = self.slots.iter().filter(|slot| slot.is_waiting()).count() as u64;
+        self.settles_at = (self.moving > 0).then(|| running.unwrap_or(end));
+        self.has_news = false;
         if self.overflows > before {
             let (name, count) = (&service.config.name, self.overflows - before);
             tracing::warn!(

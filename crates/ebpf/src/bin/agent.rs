@@ -12,7 +12,7 @@ use aya_ebpf::macros::{btf_map, classifier, map};
 use aya_ebpf::maps::lpm_trie::{Key, LpmTrie};
 use aya_ebpf::programs::TcContext;
 use maglev_ebpf::{ScratchMap, Skb, with_scratch};
-use maglev_packet::agent::{self, Host, List};
+use maglev_packet::agent::{self, Claim, Host, List};
 use maglev_packet::{Address, Family, Frame, Tuple, Verdict};
 
 #[classifier]
@@ -43,16 +43,16 @@ impl Host<Skb> for Backend {
     }
 
     #[inline(always)]
-    fn owns(&self, frame: &mut Skb, tuple: &Tuple, ack: Option<(usize, usize)>) -> bool {
+    fn claim(&self, frame: &mut Skb, tuple: &Tuple, ack: Option<(usize, usize)>) -> Claim {
         match tuple.source.family() {
             Family::V4 => {
                 let [from, to] = [tuple.source, tuple.destination].map(|a| (a.low as u32).to_be());
-                owns::<3, 20>(frame, [from, to, ports(tuple)], ack)
+                claim::<3, 20>(frame, [from, to, ports(tuple)], ack)
             }
             Family::V6 => {
                 let [_, a, b, c, d] = List::Allowed.key(tuple.source);
                 let [_, e, f, g, h] = List::Allowed.key(tuple.destination);
-                owns::<9, 40>(frame, [a, b, c, d, e, f, g, h, ports(tuple)], ack)
+                claim::<9, 40>(frame, [a, b, c, d, e, f, g, h, ports(tuple)], ack)
             }
         }
     }
@@ -65,11 +65,11 @@ fn ports(tuple: &Tuple) -> u32 {
 
 /// `key` is a `bpf_sock_tuple`, and `IP` the length of the family's header.
 #[inline(always)]
-fn owns<const WORDS: usize, const IP: usize>(
+fn claim<const WORDS: usize, const IP: usize>(
     frame: &mut Skb,
     mut key: [u32; WORDS],
     ack: Option<(usize, usize)>,
-) -> bool {
+) -> Claim {
     // SAFETY: the key is as long as stated, and the socket is read only until its release.
     unsafe {
         let (context, len) = (frame.context().cast(), size_of_val(&key) as u32);
@@ -80,15 +80,16 @@ fn owns<const WORDS: usize, const IP: usize>(
             BPF_F_CURRENT_NETNS as u64,
             0,
         );
-        let Some(state) = socket.as_ref().map(|socket| socket.state) else { return false };
-        let owned = match state {
-            BPF_TCP_LISTEN => {
-                ack.and_then(|at| completes_cookie::<IP>(frame, socket, at)).is_some()
-            }
-            state => state != BPF_TCP_TIME_WAIT,
+        let Some(state) = socket.as_ref().map(|socket| socket.state) else { return Claim::None };
+        let claim = match state {
+            BPF_TCP_LISTEN => ack
+                .and_then(|at| completes_cookie::<IP>(frame, socket, at))
+                .map_or(Claim::None, |()| Claim::Open),
+            BPF_TCP_TIME_WAIT => Claim::Closed,
+            _ => Claim::Open,
         };
         bpf_sk_release(socket.cast());
-        owned
+        claim
     }
 }
 

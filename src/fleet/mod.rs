@@ -1,0 +1,49 @@
+//! One balancer among many: which addresses it announces, and what it first learns from its peers.
+
+pub mod peers;
+pub mod routes;
+
+use crate::snapshot::{Service, Snapshot};
+use routes::Carrier;
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+/// What a balancer announces.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Announcements {
+    /// By `maglev withdraw`.
+    pub withdrawn: bool,
+    pub addresses: BTreeSet<IpAddr>,
+}
+
+/// The addresses to announce: those with a service that has a live backend.
+///
+/// An address has no carrier while one of its services is not `prepared`. It then stays as it is,
+/// so that neither a restart nor a new service makes a route flap.
+pub fn wanted(
+    snapshot: &Snapshot,
+    prepared: impl Fn(&Service) -> bool,
+) -> BTreeMap<IpAddr, Option<Carrier>> {
+    let mut wanted = BTreeMap::new();
+    for service in &snapshot.services {
+        let address = service.config.listen.ip();
+        let carrier = match service.config.forward.is_packet() {
+            _ if address.is_unspecified() || address.is_loopback() => continue,
+            _ if !prepared(service) => None,
+            _ if !is_live(service) => continue,
+            true => Some(Carrier::Kernel),
+            false => Some(Carrier::Process),
+        };
+        let so_far: &mut Option<Carrier> = wanted.entry(address).or_insert(carrier);
+        *so_far = so_far.zip(carrier).map(|(one, other)| one.max(other));
+    }
+    wanted
+}
+
+/// A draining backend counts: its connections need the route.
+fn is_live(service: &Service) -> bool {
+    service.backends.iter().any(|backend| backend.serving || !(backend.down || backend.checking))
+}

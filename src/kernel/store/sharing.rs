@@ -1,0 +1,88 @@
+//! Slots' earlier owners, as one balancer tells them to another.
+
+use super::{
+    Store, roster,
+    second_chance::{SecondChance, Standings},
+};
+use crate::{
+    config::{self, HashOn},
+    kernel::Maps,
+};
+use anyhow::{Context, ensure};
+use maglev_packet::{
+    Tables,
+    backend::{Id, Identity, Keeps},
+    chain,
+    tunnel::Mode,
+};
+use serde::{Deserialize, Serialize};
+use std::{collections::HashMap, net::SocketAddr};
+
+/// The backends that may hold flows of each of a service's slots.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Owners {
+    pub listen: SocketAddr,
+    pub hash_on_source: bool,
+    pub backends: Vec<SocketAddr>,
+    /// Indices into `backends`: the owner, then earlier ones from the latest.
+    pub slots: Vec<Vec<u16>>,
+}
+
+impl Store {
+    /// What a service with second chance remembers, once it has a table of its own.
+    pub fn owners(&self, maps: &Maps, service: &config::Service) -> Option<Owners> {
+        let listener = roster::listener(service);
+        let members = self.roster.of(&listener);
+        let members = members.filter(|(id, _)| maps.backend(*id).keeps() != Keeps::Nothing);
+        let (ids, backends): (Vec<_>, _) = members.map(|(id, m)| (id, m.address())).unzip();
+        let index: HashMap<Id, u16> = ids.into_iter().zip(0..).collect();
+        let slots = self.second_chances.get(&listener)?.slots.iter().map(|slot| {
+            let owners = [slot.owner].into_iter().chain(slot.earlier());
+            owners.filter_map(|id| index.get(&id).copied()).collect()
+        });
+        let hash_on_source = service.hash_on == HashOn::Source;
+        Some(Owners { listen: service.listen, hash_on_source, backends, slots: slots.collect() })
+    }
+
+    /// Adds a peer's owners to those remembered. Packets name them from the next publication.
+    pub fn learn(
+        &mut self,
+        maps: &Maps,
+        service: &config::Service,
+        theirs: &Owners,
+    ) -> anyhow::Result<()> {
+        let listener = roster::listener(service);
+        let installed = self.services.get(&listener).and_then(|i| Some((i.service.as_ref()?, i)));
+        let ((current, installed), state): (_, &mut SecondChance) = installed
+            .zip(self.second_chances.get_mut(&listener))
+            .context("it has no chains here any more")?;
+        ensure!(
+            theirs.listen == service.listen
+                && theirs.slots.len() == state.slots.len()
+                && theirs.hash_on_source == (service.hash_on == HashOn::Source),
+            "its `listen`, `table_size` or `hash_on` differs from this balancer's"
+        );
+        let mut named = vec![false; theirs.backends.len()];
+        for owners in &theirs.slots {
+            ensure!(owners.len() <= chain::MAX_LEN + 1, "a slot has too many owners");
+            for &index in owners {
+                *named.get_mut(usize::from(index)).context("a slot names no listed backend")? =
+                    true;
+            }
+        }
+        let enlist = |(backend, named): (&SocketAddr, bool)| {
+            let (address, port) = (backend.ip().into(), backend.port());
+            let identity = Identity { service: listener, address, port, mode: Mode::Gue };
+            if named { self.roster.enlist(maps, identity, maps.now()) } else { Ok(Id::NONE) }
+        };
+        let ids: Vec<_> =
+            theirs.backends.iter().zip(named).map(enlist).collect::<Result<_, _>>()?;
+        let standings = Standings::new(maps, &self.roster, &listener, current, &installed.ids);
+        for (slot, owners) in state.slots.iter_mut().zip(&theirs.slots) {
+            let owners = owners.iter().map(|&index| ids[usize::from(index)]);
+            state.overflows += u64::from(slot.remember(owners, |id| standings.of(id)));
+        }
+        state.has_news = true;
+        Ok(())
+    }
+}
