@@ -1,5 +1,6 @@
 //! Benchmarks of maglev beside its peers.
 
+mod churn;
 mod control;
 mod hash;
 mod packet;
@@ -12,6 +13,8 @@ use std::{env, path::PathBuf, process::Command};
 /// Benchmarks of maglev beside its peers. Build with --release.
 #[derive(Parser)]
 enum Benchmark {
+    /// Real connections through changes of backends and balancers, beside HAProxy and nftables
+    Churn(churn::Args),
     /// Start, reload, status, scrape and failover with 10,000 backends, and a soak (needs root)
     Control(control::Args),
     /// Lookups and table builds, beside other consistent-hashing crates
@@ -24,6 +27,7 @@ enum Benchmark {
 
 fn main() -> anyhow::Result<()> {
     match Benchmark::parse() {
+        Benchmark::Churn(args) => churn::run(args),
         Benchmark::Control(args) => control::run(args),
         Benchmark::Hash(args) => hash::run(args),
         Benchmark::Packet(args) => packet::run(args),
