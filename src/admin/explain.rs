@@ -67,6 +67,9 @@ impl Explanation {
             notes.push(format!("this flow is open, and stays on {name:?} at {address}"));
         }
         let hash = service.hash(client, to);
+        if let chain @ [_, ..] = &packet_path.chain(config, hash)[..] {
+            notes.push(format!("by second chance, an open flow's packets try {chain:?} in turn"));
+        }
         let stop = |index: usize| {
             let backend = &service.backends[index];
             Stop { name: backend.name.clone(), address: backend.address, state: State::of(backend) }

@@ -22,9 +22,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     tracing::info!("ready");
     drop(sd_notify::notify(&[sd_notify::NotifyState::Ready]));
     let mut pause = tokio::time::interval(Duration::from_millis(200));
+    let mut review = tokio::time::interval(Duration::from_secs(2));
     loop {
         tokio::select! {
             _ = pause.tick() => {}
+            _ = review.tick() => if let Some(next) = agent.take_refused()? {
+                tracing::warn!("a flow was not passed on to {next}: add the backends' networks to --allow");
+            },
             _ = interrupt.recv() => break,
             _ = terminate.recv() => break,
         }

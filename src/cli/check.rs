@@ -5,7 +5,9 @@ use crate::{
     config::{Config, Service, Target},
     control::Control,
     daemon::state,
-    dns, health, kernel,
+    dns,
+    fleet::routes,
+    health, kernel,
 };
 use anyhow::ensure;
 use socket2::{Domain, Socket, Type};
@@ -69,6 +71,15 @@ fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
     for (host, answer) in runtime.block_on(dns::resolve_all(config.hosts(), &config.name_servers)) {
         let problem = |why| format!("cannot resolve {host}: {why}: mend the name, or [dns]");
         problems.extend(answer.failure().map(problem));
+    }
+    if !config.fleet.peers.is_empty() && config.admin.http.is_none_or(|a| a.ip().is_loopback()) {
+        problems.push(
+            "peers cannot read this balancer: give `http` under [admin] an address that they reach"
+                .into(),
+        );
+    }
+    if let Some(Err(error)) = config.fleet.route_table.map(routes::check) {
+        problems.push(format!("{error:#}"));
     }
     match state::load(&config.admin.state_dir) {
         Ok(overrides) => {

@@ -35,11 +35,9 @@ pub struct Routes {
 impl Routes {
     /// Takes over the routes of an earlier run, and removes any that it left in another table.
     pub fn open(table: u32) -> anyhow::Result<Self> {
+        check(table)?;
         let mut routes =
             Self { netlink: Netlink::open()?, table, present: BTreeMap::new(), lifeline: None };
-        // Removing a route that is not there shows whether we may change any.
-        remove(&routes.netlink, table, IpAddr::from([0; 4]))
-            .context("`route_table` under [fleet] needs root or CAP_NET_ADMIN")?;
         routes.read()?;
         Ok(routes)
     }
@@ -100,6 +98,12 @@ impl Routes {
         self.lifeline = Some((file, index));
         Ok(index)
     }
+}
+
+/// Fails unless we may change routes, which removing one that is never there shows.
+pub fn check(table: u32) -> anyhow::Result<()> {
+    remove(&Netlink::open()?, table, IpAddr::from([0; 4]))
+        .context("`route_table` under [fleet] needs root or CAP_NET_ADMIN")
 }
 
 /// Removes every route that a balancer has left in this network namespace.

@@ -11,11 +11,14 @@ use super::{
 use anyhow::Context;
 use aya::{
     Ebpf, EbpfLoader,
-    maps::lpm_trie::{Key, LpmTrie},
+    maps::{
+        Array,
+        lpm_trie::{Key, LpmTrie},
+    },
 };
 use ipnet::IpNet;
-use maglev_packet::agent::List;
-use std::{collections::BTreeSet, os::fd::AsFd};
+use maglev_packet::{Address, agent::List};
+use std::{collections::BTreeSet, net::IpAddr, os::fd::AsFd};
 
 const PROGRAM: &str = "maglev_agent";
 
@@ -33,7 +36,7 @@ pub struct Settings {
 }
 
 fn network(text: &str) -> Result<IpNet, &'static str> {
-    let network = text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from));
+    let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
     network.map_err(|_| "expected an address, or a network such as 10.0.0.0/24")
 }
 
@@ -115,6 +118,15 @@ impl Agent {
             }
         }
         Ok(())
+    }
+
+    /// A backend that a chain has named since the last call, though it is not allowed.
+    pub fn take_refused(&mut self) -> anyhow::Result<Option<IpAddr>> {
+        let map = self.ebpf.map_mut("MAGLEV_REFUSED").context("the agent lacks a map")?;
+        let mut refused = Array::<_, [u64; 2]>::try_from(map)?;
+        let [high, low] = refused.get(&0, 0)?;
+        refused.set(0, [0; 2], 0)?;
+        Ok((high | low != 0).then(|| Address { high, low }.into()))
     }
 
     fn list(&mut self, list: List, network: IpNet, listed: bool) -> anyhow::Result<()> {

@@ -98,6 +98,11 @@ impl PacketPath {
         })?
     }
 
+    /// The backends that the packets of a flow with this hash try, if the service has chains.
+    pub fn chain(&self, service: &config::Service, hash: u64) -> Vec<Name> {
+        self.shared.with_engine(|e| e.store.chain(e.maps(), service, hash)).unwrap_or_default()
+    }
+
     /// Who may hold the flows of each slot, if the service has chains.
     pub fn owners(&self, service: &config::Service) -> Option<Owners> {
         self.shared.with_engine(|engine| engine.store.owners(engine.maps(), service))?

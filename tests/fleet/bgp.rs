@@ -143,3 +143,17 @@ fn withdrawing_is_refused_where_nothing_is_announced() {
     assert!(!output.status.success());
     assert!(String::from_utf8_lossy(&output.stderr).contains("route_table"));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn the_example_passes_the_check_and_one_that_peers_cannot_reach_does_not() {
+    let (site, file) = (Site::new(1, 0), tempfile::NamedTempFile::new().unwrap());
+    let check = |config: &str| {
+        std::fs::write(&file, config).unwrap();
+        let mut command = site.lab.balancers[0].command(MAGLEV);
+        String::from_utf8(command.args(["check", "-c"]).arg(file.path()).output().unwrap().stdout)
+    };
+    let example = include_str!("../../deploy/examples/fleet.toml");
+    assert!(check(example).unwrap().contains("this host can run it"));
+    assert!(check(&example.replace("0.0.0.0", "127.0.0.1")).unwrap().contains("peers cannot read"));
+}

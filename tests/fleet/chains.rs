@@ -54,6 +54,7 @@ fn every_chain_ends_inside_the_allowed_networks_with_one_reset() {
             assert_eq!(site.resets(), expected, "{head:?} {chain:?}");
         }
     }
+    wait_until("the agent says why", || site.agents[0].output().contains("not passed on to"));
     assert!(outsider.recv(&mut [0]).is_err());
 }
 

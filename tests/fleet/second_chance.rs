@@ -86,8 +86,11 @@ fn too_big_follows_the_chain() {
 #[test]
 #[ignore = "needs root and outside programs"]
 fn a_connection_that_the_server_closes_first_ends_without_a_reset() {
-    let site = Site::new(1, 2);
-    let _balancer = site.start(0, &services(&[0, 1], UNCHECKED));
+    let site = Site::new(1, 3);
+    // Every chain ends at a host that is gone.
+    let balancer = site.start(0, &services(&[2], UNCHECKED));
+    balancer.reload(&services(&[0, 1], UNCHECKED));
+    site.lab.router.ip("link set be2 nomaster");
     for family in Family::BOTH {
         let listen =
             |host: &maglev_testkit::Host| host.run(|| TcpListener::bind(family.service())).unwrap();
@@ -101,7 +104,7 @@ fn a_connection_that_the_server_closes_first_ends_without_a_reset() {
         wait_until("the server waits for our FIN", || count("fin-wait-2") == 1);
         drop(stream);
         wait_until("it has ended", || sockets(&site.lab.client, "last-ack") == 0);
-        assert_eq!((site.resets(), count("fin-wait-2")), (vec![0, 0], 0));
+        assert_eq!((site.resets(), count("fin-wait-2")), (vec![0; 3], 0));
     }
 }
 
@@ -134,6 +137,12 @@ fn time_wait_does_not_capture_a_newer_connection_from_the_same_port() {
     assert_eq!(greeting(&new).unwrap().name, "1");
     balancer.reload(&services(&[0], UNCHECKED));
     echo(&new, 10_000).unwrap();
+
+    // Its FIN gets past too, while its backend is known to run.
+    balancer.reload(&services(&[0, 1], UNCHECKED));
+    balancer.ask(&["backend", "drain", "V4", "1"]);
+    new.shutdown(Shutdown::Write).unwrap();
+    assert_eq!((&new).read(&mut [0]).unwrap(), 0);
 }
 
 #[test]
@@ -143,6 +152,8 @@ fn a_packet_that_nobody_owns_draws_one_reset() {
     let _servers = site.servers();
     let balancer = site.start(0, &services(&[0], UNCHECKED));
     (1..4).for_each(|n| balancer.reload(&services(&[n], UNCHECKED)));
+    let explanation = balancer.ask(&["explain", "V4", "10.9.0.2:5000"]);
+    assert!(explanation.contains(r#"try ["3", "2", "1", "0"] in turn"#), "{explanation}");
     for (sent, family) in (1..).zip(Family::BOTH) {
         let to = family.service();
         let stray = Ip::tcp((family.client(), 5000).into(), to, &Segment::new(ACK, 1, 1));

@@ -17,7 +17,7 @@ pub const CHECKED: &str =
 
 pub struct Site {
     pub lab: Lab,
-    _agents: Vec<Process>,
+    pub agents: Vec<Process>,
 }
 
 impl Site {
@@ -25,7 +25,7 @@ impl Site {
         let lab = Lab::new(balancers, backends);
         lab.hold_services();
         lab.hash_by_headers();
-        Self { _agents: lab.agents(MAGLEV), lab }
+        Self { agents: lab.agents(MAGLEV), lab }
     }
 
     pub fn servers(&self) -> Vec<Backend> {

@@ -32,6 +32,9 @@ pub trait Host<F: Frame> {
     /// What the sockets here make of this TCP flow. `ack` gives the offsets of the IP and TCP
     /// headers of a packet that may complete a SYN cookie.
     fn claim(&self, frame: &mut F, tuple: &Tuple, ack: Option<(usize, usize)>) -> Claim;
+
+    /// Notes that a chain named a backend outside the allowed networks.
+    fn refuse(&self, _next: Address) {}
 }
 
 /// A backend's claim on a flow.
@@ -122,23 +125,28 @@ impl<'a> Wrapper<'a> {
         }
         let head = frame.bytes::<{ chain::HEAD_LEN }>(at)?;
         let (count, tried) = (head.get(chain::COUNT), head.get(chain::TRIED));
-        let fallback = head.get(chain::FALLBACK);
-        let index = if tried < count { tried } else { fallback.checked_sub(1)? };
-        if index >= count
+        let (fallback, doubtful) = (head.get(chain::FALLBACK), head.get(chain::DOUBTFUL));
+        if tried >= count && fallback == 0
+            || fallback > count
             || usize::from(count) > chain::MAX_LEN
             || at + chain::wire_len(count.into(), family) > self.end
         {
             return None;
         }
-        let (tried, fallback) = match (self.claim(frame, host, packet), tried < count) {
+        let claim = self.claim(frame, host, packet);
+        // A closed socket most likely waits for this FIN, which a dead host would swallow.
+        let is_awaited = packet.has(tcp::FIN) && (claim == Claim::Closed || fallback != 0);
+        let goes_on = tried < count.saturating_sub(if is_awaited { doubtful } else { 0 });
+        let (index, tried, fallback) = match (claim, goes_on) {
             (Claim::Open, _) | (Claim::Closed, false) => return None,
-            (Claim::Closed, true) => (tried + 1, tried + 1),
-            (Claim::None, true) => (tried + 1, fallback),
-            (Claim::None, false) => (tried, 0),
+            (Claim::Closed, true) => (tried, tried + 1, tried + 1),
+            (Claim::None, true) => (tried, tried + 1, fallback),
+            (Claim::None, false) => (fallback.checked_sub(1)?, count, 0),
         };
         let place = at + chain::wire_len(index.into(), family);
         let next = rewrite::get_address(frame, place, family)?;
         if !host.lists(List::Allowed, next) {
+            host.refuse(next);
             return None;
         }
         rewrite::put_address(frame, place, family, here)?;

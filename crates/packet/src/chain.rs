@@ -8,7 +8,7 @@
 //! | 1 | how many addresses follow |
 //! | 1 | how many of them were tried |
 //! | 1 | which tried address, from 1, now names a backend with a closed socket; or 0 |
-//! | 1 | zero |
+//! | 1 | how many of the last addresses are doubtful: down or removed |
 //! | 4 or 16 each | the addresses, of the outer header's family |
 
 use crate::access::steps;
@@ -25,17 +25,22 @@ pub(crate) const HEAD_LEN: usize = 4;
 pub(crate) const COUNT: Field<u8, 0> = Field::AT;
 pub(crate) const TRIED: Field<u8, 1> = Field::AT;
 pub(crate) const FALLBACK: Field<u8, 2> = Field::AT;
-const FALLBACK_AND_ZERO: Field<u16, 2> = Field::AT;
+pub(crate) const DOUBTFUL: Field<u8, 3> = Field::AT;
 
 /// Beside the count: the slot has no owner, so its packets start at the chain's first backend.
 const OWNERLESS: u16 = 8;
+/// Where the number of doubtful backends lies beside the count.
+const DOUBTFUL_SHIFT: u32 = 4;
 
 /// The words for a chain of the first [`MAX_LEN`] of `ids`, which must all be of one family:
-/// a count, then the ids.
-pub fn pack(owner: Id, ids: &[Id]) -> [u64; WORDS_PER_SLOT] {
+/// a count, then the ids. The last `doubtful` of them may not be running.
+pub fn pack(owner: Id, ids: &[Id], doubtful: usize) -> [u64; WORDS_PER_SLOT] {
     let ids = &ids[..ids.len().min(MAX_LEN)];
     let flag = if owner == Id::NONE && !ids.is_empty() { OWNERLESS } else { 0 };
-    let mut all = [Id(ids.len() as u16 | flag)].into_iter().chain(ids.iter().copied());
+    let mut all =
+        [Id(ids.len() as u16 | flag | (doubtful.min(ids.len()) as u16) << DOUBTFUL_SHIFT)]
+            .into_iter()
+            .chain(ids.iter().copied());
     [(); WORDS_PER_SLOT].map(|()| Id::pack(all.by_ref().take(4)))
 }
 
@@ -78,7 +83,8 @@ impl<'a> Chain<'a> {
         let head = frame.bytes::<HEAD_LEN>(at)?;
         head.set(COUNT, len(words) as u8);
         head.set(TRIED, u8::from(words[0].get() as u16 & OWNERLESS != 0));
-        head.set(FALLBACK_AND_ZERO, 0);
+        head.set(FALLBACK, 0);
+        head.set(DOUBTFUL, words[0].get() as u8 >> DOUBTFUL_SHIFT);
         for n in steps(MAX_LEN).take_while(|&n| n < len(words)) {
             let address = Backend::get(tables, id(words, n))?.address();
             rewrite::put_address(frame, at + wire_len(n, family), family, address)?;

@@ -10,6 +10,9 @@ use maglev_packet::{backend::Id, chain};
 /// A chain has room for these and for the next owner.
 const REMEMBERED: usize = chain::MAX_LEN - 1;
 
+/// The latest owners hold the most flows, so these are never the ones to be forgotten.
+const ALWAYS_KEPT: usize = 3;
+
 /// How likely a backend is to pass a packet on, from most to least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
@@ -73,7 +76,8 @@ impl Slot {
         }
         let overflowed = all.len() > REMEMBERED;
         while all.len() > REMEMBERED {
-            let least = (0..all.len()).max_by_key(|&n| standing(all[n]).max(Standing::Resting));
+            let least =
+                (ALWAYS_KEPT..all.len()).max_by_key(|&n| standing(all[n]).max(Standing::Resting));
             all.remove(least.expect("it is not empty"));
         }
         all.resize(REMEMBERED, Id::NONE);
@@ -158,5 +162,15 @@ mod tests {
         assert_eq!(chain(&mut slot, 9, standing), [6, 5, 4, 1, 9, 3, 2]);
         assert!(slot.follow(Id(8), Wait::Idle, standing));
         assert_eq!(chain(&mut slot, 9, standing), [7, 6, 5, 4, 1, 9, 3]);
+    }
+
+    #[test]
+    fn a_full_history_keeps_an_owner_that_was_just_removed() {
+        let standing = |id| if id == Id(7) { Standing::Removed } else { Standing::Resting };
+        let mut slot = Slot::default();
+        for owner in 1..=8 {
+            slot.follow(Id(owner), Wait::Idle, standing);
+        }
+        assert_eq!(chain(&mut slot, 9, standing), [6, 5, 4, 3, 2, 9, 7]);
     }
 }

@@ -83,7 +83,8 @@ impl SecondChance {
             let first =
                 ids.first().copied().filter(|_| slot.owner == Id::NONE).unwrap_or(slot.owner);
             ids.retain(|&id| maps.backend(id).family() == maps.backend(first).family());
-            maps::fill(place, chain::pack(slot.owner, &ids));
+            let doubtful = ids.iter().filter(|&&id| standing(id) > Standing::Resting).count();
+            maps::fill(place, chain::pack(slot.owner, &ids, doubtful));
         }
         let words = self.slots.chunks(SLOTS_PER_WORD);
         maps::fill(table, words.map(|slots| Id::pack(slots.iter().map(|slot| slot.owner))));

@@ -1,18 +1,18 @@
-//! Slots' earlier owners, as one balancer tells them to another.
+//! Slots' earlier owners, as a balancer tells them to its peers and its operator.
 
 use super::{
     Store, roster,
     second_chance::{SecondChance, Standings},
 };
 use crate::{
-    config::{self, HashOn},
+    config::{self, HashOn, Name},
     kernel::Maps,
 };
 use anyhow::{Context, ensure};
 use maglev_packet::{
     Tables,
     backend::{Id, Identity, Keeps},
-    chain,
+    chain::{self, Chain},
     tunnel::Mode,
 };
 use serde::{Deserialize, Serialize};
@@ -42,6 +42,18 @@ impl Store {
         });
         let hash_on_source = service.hash_on == HashOn::Source;
         Some(Owners { listen: service.listen, hash_on_source, backends, slots: slots.collect() })
+    }
+
+    /// The backends that a slot's packets try, in order.
+    pub fn chain(&self, maps: &Maps, service: &config::Service, hash: u64) -> Vec<Name> {
+        let installed = self.services.get(&roster::listener(service));
+        let Some(settings) = installed.map(|i| i.settings).filter(|s| s.chains != 0) else {
+            return Vec::new();
+        };
+        let slot = (hash % u64::from(settings.table_size)) as u32;
+        let owner = maglev_packet::service::owner(maps, settings.table, slot);
+        let ids = [owner].into_iter().chain(Chain::of(maps, settings.chains, slot).ids());
+        ids.filter_map(|id| Some(self.roster.get(id)?.name.clone())).collect()
     }
 
     /// Adds a peer's owners to those remembered. Packets name them from the next publication.

@@ -9,6 +9,7 @@ use aya_ebpf::helpers::{
     bpf_redirect_neigh, bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_check_syncookie,
 };
 use aya_ebpf::macros::{btf_map, classifier, map};
+use aya_ebpf::maps::Array;
 use aya_ebpf::maps::lpm_trie::{Key, LpmTrie};
 use aya_ebpf::programs::TcContext;
 use maglev_ebpf::{ScratchMap, Skb, with_scratch};
@@ -30,6 +31,10 @@ pub fn maglev_agent(context: TcContext) -> i32 {
 #[map]
 static MAGLEV_LISTS: LpmTrie<[u32; 5], u8> = LpmTrie::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
 
+/// The latest address to which a packet could not be passed on, for the log.
+#[map]
+static MAGLEV_REFUSED: Array<[u64; 2]> = Array::with_max_entries(1, 0);
+
 #[btf_map]
 static MAGLEV_SCRATCH: ScratchMap = ScratchMap::new();
 
@@ -40,6 +45,14 @@ impl Host<Skb> for Backend {
     fn lists(&self, list: List, address: Address) -> bool {
         let key = list.key(address);
         MAGLEV_LISTS.get(Key::new(8 * size_of_val(&key) as u32, key)).is_some()
+    }
+
+    #[inline(always)]
+    fn refuse(&self, next: Address) {
+        if let Some(place) = MAGLEV_REFUSED.get_ptr_mut(0) {
+            // SAFETY: it points into the map. A torn write would only garble a line of the log.
+            unsafe { place.write_volatile([next.high, next.low]) };
+        }
     }
 
     #[inline(always)]
