@@ -1,6 +1,7 @@
 //! The admin API: its replies, its server and its client.
 
 mod client;
+mod dashboard;
 mod explain;
 mod listeners;
 mod routes;

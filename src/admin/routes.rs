@@ -1,5 +1,6 @@
 //! The JSON API, /metrics and /healthz. Only the control socket has routes that change anything.
 
+use super::dashboard::{self, Overview};
 use super::{Changed, ExplainQuery, Explanation, Failure, Reloaded, Status, StatusQuery};
 use crate::{
     config::{Forward, Source, limits},
@@ -21,7 +22,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use std::sync::Arc;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -55,10 +56,11 @@ pub fn control(daemon: &Arc<Handle>) -> Router {
 }
 
 fn reading() -> Router<Api> {
-    Router::new()
+    dashboard::files()
         .route("/healthz", get(healthz))
         .route("/metrics", get(scrape))
         .route("/v1/status", get(status))
+        .route("/v1/overview", get(overview))
         .route("/v1/explain", get(explain))
         .route("/v1/owners", get(owners))
 }
@@ -89,10 +91,15 @@ async fn status(
     query: Result<Query<StatusQuery>, QueryRejection>,
 ) -> Result<Response, Refusal> {
     let Query(StatusQuery { service }) = query?;
-    api.report("application/json", move |daemon| {
-        Ok(serde_json::to_vec(&Status::gather(daemon, service.as_deref())?)?)
-    })
-    .await
+    api.json(move |daemon| Status::gather(daemon, service.as_deref())).await
+}
+
+async fn overview(
+    State(api): State<Api>,
+    query: Result<Query<StatusQuery>, QueryRejection>,
+) -> Result<Response, Refusal> {
+    let Query(StatusQuery { service }) = query?;
+    api.json(move |daemon| Overview::gather(daemon, service.as_deref())).await
 }
 
 async fn flows(
@@ -100,7 +107,7 @@ async fn flows(
     query: Result<Query<StatusQuery>, QueryRejection>,
 ) -> Result<Response, Refusal> {
     let Query(StatusQuery { service }) = query?;
-    api.report("application/json", move |daemon| {
+    api.json(move |daemon| {
         if let Some(name) = &service {
             let forward = super::explain::find(&daemon.view().snapshot, name)?.config.forward;
             anyhow::ensure!(
@@ -108,7 +115,7 @@ async fn flows(
                 "only forward = \"nat\" keeps flows' addresses"
             );
         }
-        Ok(serde_json::to_vec(&daemon.packet_path().flows(service.as_deref()))?)
+        Ok(daemon.packet_path().flows(service.as_deref()))
     })
     .await
 }
@@ -180,6 +187,13 @@ fn json<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, R
 }
 
 impl Api {
+    async fn json<T: Serialize>(
+        self,
+        gather: impl FnOnce(&Handle) -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<Response, Refusal> {
+        self.report("application/json", |daemon| Ok(serde_json::to_vec(&gather(daemon)?)?)).await
+    }
+
     /// Renders a large reply off the threads that answer /healthz and run probes.
     async fn report(
         self,

@@ -20,7 +20,7 @@ pub use roster::Roster;
 use crate::{
     config::{Config, Name},
     plane::Connect,
-    snapshot::{self, Snapshot, Tables},
+    snapshot::{self, Shift, Snapshot, Tables},
 };
 use lookup::{Lookup, Lookups};
 use probes::{Probes, Verdict};
@@ -198,15 +198,19 @@ impl Control {
 
         let changes =
             drafts.iter().map(|(service, draft, _)| (service.published.as_deref(), draft));
-        let moved = slots_moved(changes);
-        for ((service, mut draft, _), moved) in drafts.into_iter().zip(moved) {
+        let shifts = shifts(changes, now);
+        for ((service, mut draft, _), shift) in drafts.into_iter().zip(shifts) {
             let refusing =
                 |service: &snapshot::Service| service.table.is_none() && !service.starting;
             if refusing(&draft) && !service.published.as_deref().is_some_and(refusing) {
                 let text = format!("service {:?} has no backend for new flows", draft.config.name);
                 self.notices.push(Notice { warning: true, text });
             }
-            service.slots_moved += moved;
+            let moved = shift.as_deref().map(Shift::slots_moved);
+            if moved != Some(0) {
+                draft.last_shift = shift;
+            }
+            service.slots_moved += moved.unwrap_or(0);
             draft.slots_moved = service.slots_moved;
             service.published = Some(Arc::new(draft));
         }
@@ -301,10 +305,11 @@ impl Control {
     }
 }
 
-/// How many slots each change gives to another backend. Services that share a pool share the count.
-fn slots_moved<'a>(
+/// Which slots each change gives to another backend. Services that share a pool share the answer.
+fn shifts<'a>(
     changes: impl Iterator<Item = (Option<&'a snapshot::Service>, &'a snapshot::Service)>,
-) -> Vec<u64> {
+    now: Instant,
+) -> Vec<Option<Arc<Shift>>> {
     let table = |service: &snapshot::Service| service.table.as_ref().map(|t| Arc::as_ptr(t).addr());
     let mut distinct = HashMap::new();
     let keys: Vec<_> = changes
@@ -315,9 +320,9 @@ fn slots_moved<'a>(
             Some(key)
         })
         .collect();
-    let counts: HashMap<_, _> = distinct
+    let shifts: HashMap<_, _> = distinct
         .into_par_iter()
-        .map(|(key, (old, new))| (key, new.slots_moved_from(old)))
+        .map(|(key, (old, new))| (key, Arc::new(Shift::between(old, new, now))))
         .collect();
-    keys.iter().map(|key| key.map_or(0, |key| counts[&key])).collect()
+    keys.iter().map(|key| key.map(|key| shifts[&key].clone())).collect()
 }

@@ -180,6 +180,7 @@ impl Service {
             starting: !self.started,
             evicted: self.evicted(now),
             slots_moved: self.slots_moved,
+            last_shift: self.published.as_ref().and_then(|old| old.last_shift.clone()),
         };
         self.due = self.next_deadline(now);
         (service, selection)

@@ -1,8 +1,10 @@
 //! What the control plane publishes: services, backends and tables, immutable and all at once.
 
+mod shift;
 mod table;
 mod tables;
 
+pub use shift::Shift;
 pub use table::Table;
 pub use tables::{Selection, Tables};
 
@@ -38,6 +40,8 @@ pub struct Service {
     pub evicted: Vec<SocketAddr>,
     /// Slots that have changed backend, over all changes so far.
     pub slots_moved: u64,
+    /// The latest change that moved any.
+    pub last_shift: Option<Arc<Shift>>,
 }
 
 impl Service {
@@ -68,16 +72,6 @@ impl Service {
     /// The table's slots, or none if it has no table.
     pub fn slots(&self) -> &[u16] {
         self.table.as_ref().map_or(&[], |table| table.slots())
-    }
-
-    /// How many slots lead to another address than in `old`. A new table size moves them all.
-    pub fn slots_moved_from(&self, old: &Self) -> u64 {
-        if old.slots().len() != self.slots().len() {
-            return self.slots().len() as u64;
-        }
-        let renumbered = self.renumber(old);
-        let pairs = old.slots().iter().zip(self.slots());
-        pairs.filter(|&(&was, &is)| renumbered[usize::from(was)] != is).count() as u64
     }
 
     /// For each of `old`'s backends, the index of ours at the same address, or `u16::MAX`.

@@ -26,7 +26,10 @@ fn a_newcomers_slots_move_once() {
     sim.reload(&web(&[1, 2, 3], ""));
     assert_eq!((sim.serving().as_str(), sim.web().slots_moved), ("2 3", 0));
     sim.pass_first_checks();
-    assert_eq!(sim.web().slots_moved, sim.web().slots_moved_from(&before));
+    assert_eq!(
+        sim.web().slots_moved,
+        Shift::between(&before, &sim.web(), Instant::now()).slots_moved()
+    );
 }
 
 #[test]
@@ -85,7 +88,10 @@ fn a_plan_foretells_what_the_reload_moves() {
     sim.pass_first_checks();
     let web = &plan.services[0];
     assert!(!web.estimated);
-    assert_eq!((web.moved * 65537.0).round() as u64, sim.web().slots_moved_from(&before));
+    assert_eq!(
+        (web.moved * 65537.0).round() as u64,
+        Shift::between(&before, &sim.web(), Instant::now()).slots_moved()
+    );
     assert_eq!(web.moves[0].to.as_deref(), Some("4"));
     assert_eq!((web.backends[3].before, web.backends[3].after), (None, Some(sim.web().share(3))));
 }

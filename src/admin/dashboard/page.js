@@ -1,0 +1,70 @@
+// Making elements, and writing figures. Strings only ever become text nodes.
+
+/**
+ * @param {string} tag with any classes, as in "td.number"
+ * @param {(Node | string)[]} children
+ */
+export function make(tag, ...children) {
+  const [name = "", ...classes] = tag.split(".");
+  const element = document.createElement(name);
+  element.classList.add(...classes);
+  element.append(...children);
+  return element;
+}
+
+/** @param {string} id */
+export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/** @param {string} id */
+export const field = (id) => /** @type {HTMLInputElement} */ (byId(id));
+
+/**
+ * Replaces what an element holds, unless it is the same, so that focus and selections last.
+ * @param {string} id
+ * @param {(Node | string)[]} children
+ */
+export function fill(id, children) {
+  const element = byId(id);
+  const next = make("div", ...children).childNodes;
+  const same = (/** @type {Node} */ node, /** @type {number} */ at) => node.isEqualNode(element.childNodes.item(at));
+  if (next.length !== element.childNodes.length || ![...next].every(same)) {
+    element.replaceChildren(...next);
+  }
+}
+
+/** @param {[string, string][]} pairs */
+export const terms = (pairs) => pairs.flatMap(([term, text]) => [make("dt", term), make("dd", text)]);
+
+/** @type {Map<string, number>} */
+const hues = new Map();
+
+/**
+ * A backend's colour, which it keeps while the page is open.
+ * @param {string} name
+ */
+export function colour(name) {
+  // Steps of the golden angle keep any few hues far apart.
+  const hue = hues.get(name) ?? (250 + hues.size * 137.508) % 360;
+  hues.set(name, hue);
+  return `oklch(0.68 0.14 ${hue})`;
+}
+
+/** @param {Intl.NumberFormatOptions} options */
+const format = (options) => new Intl.NumberFormat("en", options).format;
+
+export const whole = format({});
+export const brief = format({ notation: "compact", maximumSignificantDigits: 3 });
+export const percent = format({ style: "percent", minimumFractionDigits: 2 });
+
+/** @param {number} count */
+export function bytes(count) {
+  const power = Math.min(5, Math.floor(Math.log10(Math.max(count, 1)) / 3));
+  return `${brief(count / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB", "PB"][power]}`;
+}
+
+/** @param {number} seconds */
+export function span(seconds) {
+  if (seconds < 120) return `${Math.max(0, Math.floor(seconds))} s`;
+  if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86400)} days`;
+}
