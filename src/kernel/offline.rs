@@ -85,6 +85,7 @@ impl Offline {
 
     /// Frees the ids that nothing refers to, and returns how many are still in use.
     pub fn tidy(&mut self) -> usize {
+        self.store.listeners().iter().for_each(|listener| self.store.age(&self.maps, listener));
         self.store.tidy(&self.maps, &Census::take(&self.maps));
         self.store.roster.members().count()
     }

@@ -5,7 +5,6 @@ use super::{
     census::Census,
     host::netlink::{Monitor, News},
 };
-use maglev_packet::{Tables, history::History};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::{
     os::unix::net::UnixDatagram,
@@ -79,15 +78,14 @@ fn reclaim(shared: &Shared) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The long reads are outside the lock. Only this thread frees rows, so the histories stay put.
+/// Holds the lock only briefly at a time.
 fn tidy(shared: &Shared) {
-    let Some((maps, histories)) = shared.with_engine(|e| (e.maps().clone(), e.store.histories()))
+    let Some((maps, listeners)) = shared.with_engine(|e| (e.maps().clone(), e.store.listeners()))
     else {
         return;
     };
-    let now = maps.now();
-    for slot in histories.into_iter().flat_map(|rows| maps.arena(rows)) {
-        History(slot).age(&*maps, now);
+    for listener in listeners {
+        shared.with_engine(|engine| engine.store.age(engine.maps(), &listener));
     }
     let census = Census::take(&maps);
     shared.with_engine(|engine| {

@@ -132,7 +132,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         for _ in 0..args.rounds {
             for (row, samples) in rows.iter().zip(&mut samples) {
                 // The other programs have had the caches since this one last ran.
-                row.driver.time(PACKETS_A_RUN)?;
+                row.driver.time(3 * PACKETS_A_RUN)?;
                 samples.push(row.driver.time(PACKETS_A_RUN)? - baseline.time(PACKETS_A_RUN)?);
             }
             progress.inc(1);

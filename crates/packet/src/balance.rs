@@ -45,10 +45,10 @@ impl Scratch {
 #[inline(always)]
 pub fn balance(frame: &mut impl Frame, tables: &impl Tables) -> Verdict {
     let tag = frame.take_tag();
-    // Each family has its own copy of the common case. There is stack to inline only one.
+    // Each family has its own copy of the common case, which never tests the family again.
     let common = match parse::family(frame) {
         Some(Family::V4) => common_case(frame, tables, Family::V4),
-        Some(Family::V6) => common_ipv6(frame, tables),
+        Some(Family::V6) => common_case(frame, tables, Family::V6),
         None => Some(Verdict::Pass),
     };
     let verdict = match common.unwrap_or_else(|| any_case(frame, tables, tag)) {
@@ -75,11 +75,6 @@ fn common_case(frame: &mut impl Frame, tables: &impl Tables, family: Family) -> 
         Outcome::Done(verdict) => Some(verdict),
         _ => None,
     }
-}
-
-#[inline(never)]
-fn common_ipv6(frame: &mut impl Frame, tables: &impl Tables) -> Option<Verdict> {
-    common_case(frame, tables, Family::V6)
 }
 
 #[inline(never)]

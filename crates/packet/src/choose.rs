@@ -192,7 +192,7 @@ impl<'a> Flow<'a> {
 
     #[inline(always)]
     fn recent_syn<'t>(&self, tables: &'t impl Tables, sequence: u32) -> Option<RecentSyn<'t>> {
-        let hash = mix(self.key, sequence.into());
+        let hash = mix(self.packet.tuple.digest(), sequence.into());
         let [place] = tables.row(Map::Syns, spread(hash, SYN_ROWS))?;
         Some(RecentSyn { place, tag: RecentSyn::TAG.put(hash) })
     }

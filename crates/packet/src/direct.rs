@@ -29,7 +29,7 @@ impl<'a> Wrapping<'a> {
             start @ 1.. if !flow.packet.is_syn() => Chain::of(tables, start, slot),
             _ => Chain::EMPTY,
         };
-        Self { service: Some(flow.service), entropy: (flow.key >> 16) as u32, chain }
+        Self { service: Some(flow.service), entropy: flow.packet.tuple.digest() as u32, chain }
     }
 }
 

@@ -57,6 +57,13 @@ impl Tuple {
         }
     }
 
+    /// A hash that costs next to nothing, for where a collision costs nothing either.
+    #[inline(always)]
+    pub(crate) fn digest(&self) -> u64 {
+        let ends = self.source.high ^ self.source.low ^ self.destination.low << 16;
+        mix(ends, u64::from(self.ports()) << 32)
+    }
+
     /// A hash that nobody can aim at a chosen bucket without the secret.
     #[inline(always)]
     pub(crate) fn key(&self, secret: u64, family: Family) -> u64 {

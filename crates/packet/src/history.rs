@@ -1,4 +1,4 @@
-//! Which slots changed owner lately, one word a slot.
+//! Which slots changed owner lately: a bit for each slot that may be marked, then a word for each.
 //!
 //! A SYN normally leaves the flow table alone, which is what makes a SYN flood cheap. That is
 //! safe while every flow of the slot agrees with the slot. So a slot is *marked* when it changes
@@ -22,18 +22,63 @@ const PREVIOUS: Bits = Bits::new(0, 16);
 const WINDOW_END: Bits = Bits::new(16, 24);
 const MARK_END: Bits = Bits::new(40, 24);
 
+/// The words of bits before the slots' own words. They spare most SYNs a cache miss.
+#[inline(always)]
+const fn summary_words(slots: u32) -> u32 {
+    slots.div_ceil(64)
+}
+
+/// The words that the history of a table of `slots` takes.
+pub const fn words(slots: u32) -> u32 {
+    summary_words(slots) + slots
+}
+
+/// A whole table's history, as the daemon changes it.
+pub struct Histories<'a> {
+    summary: &'a [AtomicU64],
+    slots: &'a [AtomicU64],
+}
+
+impl<'a> Histories<'a> {
+    pub fn new(words: &'a [AtomicU64], slots: u32) -> Self {
+        let (summary, rest) = words.split_at(summary_words(slots) as usize);
+        Self { summary, slots: &rest[..slots as usize] }
+    }
+
+    /// Notes that `slot` is about to leave `owner`.
+    pub fn moving(&self, slot: usize, owner: Id, now: u32, idle_timeout: u32) {
+        let history = History(&self.slots[slot]);
+        let mut word = marked(history.0.get(), now, idle_timeout);
+        if history.previous(now) == Id::NONE {
+            word = WINDOW_END.replace(PREVIOUS.replace(word, owner.0), now + WINDOW);
+        }
+        history.0.set(word);
+        self.summary[slot / 64].set(self.summary[slot / 64].get() | 1 << (slot % 64));
+    }
+
+    /// Forgets what has run out, before its time can wrap.
+    pub fn age(&self, tables: &impl Tables, now: u32) {
+        let groups = self.summary.iter().zip(self.slots.chunks(64));
+        for (bits, slots) in groups.filter(|(bits, _)| bits.get() != 0) {
+            let marks = slots.iter().rev().map(|slot| History(slot).age(tables, now));
+            bits.set(marks.fold(0, |bits, is_marked| bits << 1 | u64::from(is_marked)));
+        }
+    }
+}
+
 /// One slot's history.
 #[derive(Clone, Copy)]
-pub struct History<'a>(pub &'a AtomicU64);
+pub(crate) struct History<'a>(&'a AtomicU64);
 
 impl<'a> History<'a> {
-    /// The history of `slot`, unless the service has no marked slot at all.
+    /// The history of `slot`, unless it is certainly not marked.
     #[inline(always)]
     pub(crate) fn of(tables: &'a impl Tables, service: Service, slot: u32) -> Option<Self> {
-        match service.history() {
-            0 => None,
-            start => tables.arena_word(start, slot).map(Self),
+        let start = service.history();
+        if start == 0 || tables.arena_word(start, slot / 64)?.get() >> (slot % 64) & 1 == 0 {
+            return None;
         }
+        tables.arena_word(start, summary_words(service.table().size) + slot).map(Self)
     }
 
     #[inline(always)]
@@ -57,17 +102,8 @@ impl<'a> History<'a> {
         tables.exchange(self.0, word, marked(word, now, idle_timeout));
     }
 
-    /// Notes that the slot is about to leave `owner`.
-    pub fn moving(self, owner: Id, now: u32, idle_timeout: u32) {
-        let mut word = marked(self.0.get(), now, idle_timeout);
-        if self.previous(now) == Id::NONE {
-            word = WINDOW_END.replace(PREVIOUS.replace(word, owner.0), now + WINDOW);
-        }
-        self.0.set(word);
-    }
-
-    /// Forgets what has run out, before its time can wrap, and says whether the slot is marked.
-    pub fn age(self, tables: &impl Tables, now: u32) -> bool {
+    /// Clears what has run out, and says whether the slot is still marked.
+    fn age(self, tables: &impl Tables, now: u32) -> bool {
         let word = self.0.get();
         let aged = match (self.is_marked(now), self.previous(now)) {
             (false, _) => 0,

@@ -33,6 +33,7 @@ pub mod probe;
 mod reply;
 mod rewrite;
 pub mod service;
+pub mod table;
 pub mod tables;
 pub mod tunnel;
 mod vlan;

@@ -1,4 +1,4 @@
-//! The directory of services, and each service's table.
+//! The directory of services.
 //!
 //! A directory is an open-addressed hash table in the arena. Neither it nor a table changes once
 //! published: the daemon writes new ones and swaps one word, so a packet sees one snapshot.
@@ -8,6 +8,7 @@ use core::sync::atomic::Ordering::Release;
 use crate::access::steps;
 use crate::backend::Id;
 use crate::hash::{mix, spread};
+use crate::table::Table;
 use crate::tables::{Bits, HIGH, LOW, Map, Root, Row, Word};
 use crate::{Address, Family, HashOn, Tables, Tuple};
 
@@ -49,8 +50,7 @@ impl Listener {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     pub flags: Flags,
-    pub table: u32,
-    pub table_size: u32,
+    pub table: Table,
     pub history: u32,
     /// In seconds.
     pub idle_timeout: u32,
@@ -94,7 +94,8 @@ impl Service<'_> {
     const TABLE: usize = 3;
     const HISTORY_AND_TIMEOUT: usize = 4;
     const SOURCES: usize = 5;
-    const CHAINS: usize = 6;
+    const CHAINS_AND_LIST: usize = 6;
+    const SHAPE: usize = 7;
     const V4_SOURCES: Bits = Bits::new(32, 16);
     const V6_SOURCES: Bits = Bits::new(48, 16);
 
@@ -102,12 +103,14 @@ impl Service<'_> {
         let [v4, v6] = settings.source_counts;
         listener.address.store(self.0, Self::ADDRESS);
         self.0[Self::KEY_AND_FLAGS].set(listener.pack() | HIGH.put(settings.flags.0));
-        self.0[Self::TABLE].set(LOW.put(settings.table) | HIGH.put(settings.table_size));
+        let [table, shape, list] = settings.table.pack();
+        self.0[Self::TABLE].set(table);
+        self.0[Self::SHAPE].set(shape);
         self.0[Self::HISTORY_AND_TIMEOUT]
             .set(LOW.put(settings.history) | HIGH.put(settings.idle_timeout));
         self.0[Self::SOURCES]
             .set(LOW.put(settings.sources) | Self::V4_SOURCES.put(v4) | Self::V6_SOURCES.put(v6));
-        self.0[Self::CHAINS].set(settings.chains.into());
+        self.0[Self::CHAINS_AND_LIST].set(LOW.put(settings.chains) | list);
     }
 
     pub fn listener(self) -> Listener {
@@ -115,11 +118,9 @@ impl Service<'_> {
     }
 
     pub fn settings(self) -> Settings {
-        let table = self.0[Self::TABLE].get();
         Settings {
             flags: self.flags(),
-            table: LOW.of(table) as u32,
-            table_size: HIGH.of(table) as u32,
+            table: self.table(),
             history: self.history(),
             idle_timeout: self.idle_timeout(),
             sources: LOW.of(self.0[Self::SOURCES].get()) as u32,
@@ -145,7 +146,14 @@ impl Service<'_> {
 
     #[inline(always)]
     pub(crate) fn chains(self) -> u32 {
-        self.0[Self::CHAINS].get() as u32
+        self.0[Self::CHAINS_AND_LIST].get() as u32
+    }
+
+    #[inline(always)]
+    pub(crate) fn table(self) -> Table {
+        Table::unpack(
+            [Self::TABLE, Self::SHAPE, Self::CHAINS_AND_LIST].map(|word| self.0[word].get()),
+        )
     }
 
     #[inline(always)]
@@ -168,9 +176,9 @@ impl Service<'_> {
         let by_source = self.flags().has(Flags::HASH_ON_SOURCE);
         let hash =
             tuple.flow_hash(if by_source { HashOn::Source } else { HashOn::FiveTuple }, family);
-        let table = self.0[Self::TABLE].get();
-        let index = hash.checked_rem(HIGH.of(table)).unwrap_or(0) as u32;
-        Slot { index, owner: owner(tables, LOW.of(table) as u32, index) }
+        let table = self.table();
+        let index = hash.checked_rem(table.size.into()).unwrap_or(0) as u32;
+        Slot { index, owner: table.owner(tables, index) }
     }
 }
 
@@ -178,16 +186,6 @@ impl Service<'_> {
 pub(crate) struct Slot {
     pub index: u32,
     pub owner: Id,
-}
-
-/// How many owners a word of a table holds.
-pub const SLOTS_PER_WORD: usize = 4;
-
-/// The owner of `slot` in the table at arena row `table`.
-#[inline(always)]
-pub fn owner(tables: &impl Tables, table: u32, slot: u32) -> Id {
-    let word = tables.arena_word(table, slot / SLOTS_PER_WORD as u32).map_or(0, Word::get);
-    Id::unpack(word, slot % SLOTS_PER_WORD as u32)
 }
 
 /// A directory: `rows` rows of the arena from `start`.

@@ -22,8 +22,9 @@ use maglev_packet::{
     Address, Tables,
     backend::{Id, Identity},
     chain,
-    history::History,
-    service::{self, Directory, Flags, Listener, SLOTS_PER_WORD, Settings},
+    history::{self, Histories},
+    service::{self, Directory, Flags, Listener, Settings},
+    table::Table,
     tables::Map,
 };
 use roster::Roster;
@@ -129,7 +130,7 @@ impl Store {
         }
 
         let mut wanted = HashMap::new();
-        for (&listener, installed) in services.iter().filter(|(_, s)| s.settings.table_size != 0) {
+        for (&listener, installed) in services.iter().filter(|(_, s)| s.settings.table.size != 0) {
             let flags = installed
                 .settings
                 .flags
@@ -175,7 +176,7 @@ impl Store {
                 let state = state.or_insert_with(|| SecondChance::adopt(maps, &old.settings));
                 state.write(maps, &standings, new, service, now);
             } else if new.settings.table != old.settings.table {
-                maps::fill(maps.arena(table), table_words(service, &new.ids));
+                new.settings.table.write(maps.arena(table), &new.ids, service.slots());
                 mark_moves(maps, &old.settings, &new.settings, now);
             }
             let pairs = extents(&old.settings).into_iter().zip(extents(&new.settings));
@@ -214,7 +215,7 @@ impl Store {
         self.second_chances.values().any(|second_chance| second_chance.is_due(now))
     }
 
-    /// Frees the ids that nothing refers to, and forgets marks that have run out.
+    /// Frees the ids that nothing refers to.
     pub fn tidy(&mut self, maps: &Maps, census: &Census) {
         let slots = self.second_chances.values().flat_map(|second_chance| &second_chance.slots);
         let mut in_chains = vec![false; Id::COUNT as usize];
@@ -231,9 +232,17 @@ impl Store {
         self.second_chances.get(listener).map(SecondChance::report)
     }
 
-    /// Where the services' histories lie.
-    pub fn histories(&self) -> Vec<Range<u32>> {
-        self.services.values().map(|installed| extents(&installed.settings)[1].clone()).collect()
+    pub fn listeners(&self) -> Vec<Listener> {
+        self.services.keys().copied().collect()
+    }
+
+    /// Forgets a service's marks that have run out.
+    pub fn age(&self, maps: &Maps, listener: &Listener) {
+        if let Some(histories) =
+            self.services.get(listener).and_then(|s| histories(maps, &s.settings))
+        {
+            histories.age(maps, maps.now());
+        }
     }
 
     /// Every backend that a service has now.
@@ -262,23 +271,32 @@ pub fn is_tracked(config: &config::Service) -> bool {
 
 /// The rows of a service's table, history, source addresses and chains.
 fn extents(settings: &Settings) -> [Range<u32>; 4] {
-    let starts = [settings.table, settings.history, settings.sources, settings.chains];
-    let rows = rows(settings);
-    std::array::from_fn(|n| if starts[n] == 0 { 0..0 } else { starts[n]..starts[n] + rows[n] })
+    let part = |start, rows| if start == 0 { 0..0 } else { start..start + rows };
+    let [history, sources, chains] = rows(settings.table.size, settings.source_counts);
+    let Settings { table, .. } = settings;
+    [
+        table.extent(),
+        part(settings.history, history),
+        part(settings.sources, sources),
+        part(settings.chains, chains),
+    ]
 }
 
-/// How many rows each of those takes.
-fn rows(settings: &Settings) -> [u32; 4] {
-    let slots = settings.table_size as usize;
-    let sources: usize = settings.source_counts.map(usize::from).iter().sum();
-    [slots.div_ceil(SLOTS_PER_WORD), slots, sources * 2, slots * chain::WORDS_PER_SLOT]
-        .map(|words| words.div_ceil(Map::Arena.words()) as u32)
+/// How many rows a history, source addresses and chains take.
+fn rows(slots: u32, source_counts: [u16; 2]) -> [u32; 3] {
+    let sources: u32 = source_counts.map(u32::from).iter().sum();
+    [history::words(slots), sources * 2, slots * chain::WORDS_PER_SLOT as u32]
+        .map(|words| words.div_ceil(Map::Arena.words() as u32))
+}
+
+fn owners(maps: &Maps, table: Table) -> impl Iterator<Item = Id> {
+    table.owners(maps.arena(table.extent()))
 }
 
 /// Whether a flow has the same slot under both.
 fn same_slots(old: &Settings, new: &Settings) -> bool {
     let by_source = |settings: &Settings| settings.flags.has(Flags::HASH_ON_SOURCE);
-    old.table_size == new.table_size && by_source(old) == by_source(new)
+    old.table.size == new.table.size && by_source(old) == by_source(new)
 }
 
 /// The settings for `service`, with new rows for the parts that differ from `old`.
@@ -297,19 +315,24 @@ fn lay_out(
             .with(Flags::HASH_ON_SOURCE, config.hash_on == HashOn::Source)
             .with(Flags::NAT, config.forward == Forward::Nat)
             .with(Flags::PRESERVE_CLIENT, config.preserve_client),
-        table_size: config.table_size.get(),
+        table: old.table,
         idle_timeout: config.idle_timeout.as_secs() as u32,
         source_counts: [v4_sources, config.source_addresses.len() - v4_sources].map(|n| n as u16),
         ..Settings::default()
     };
-    let [table_rows, history_rows, source_rows, chain_rows] = rows(&new);
-    let old_table = maps::read(maps.arena(extents(old)[0].clone()));
-    let unchanged = same_slots(old, &new)
+    let size = config.table_size.get();
+    let [history_rows, source_rows, chain_rows] = rows(size, new.source_counts);
+    let wanted =
+        service.slots().iter().map(|&n| ids[usize::from(n)]).chain(std::iter::repeat(Id::NONE));
+    let unchanged = old.table.size == size
+        && same_slots(old, &new)
         && !config.has_second_chance()
-        && table_words(service, ids).zip(old_table).all(|(new, old)| new == old);
-    new.table = if unchanged { old.table } else { space.take(table_rows) };
+        && owners(maps, old.table).zip(wanted).all(|(old, new)| old == new);
+    if !unchanged {
+        new.table = Table::new(size, ids.len(), |rows| space.take(rows));
+    }
     // Only a table that has changed under tracked flows needs a history.
-    if new.flags.has(Flags::TRACKING) && old.table != 0 {
+    if new.flags.has(Flags::TRACKING) && old.table.size != 0 {
         new.history = match old.history {
             start @ 1.. if same_slots(old, &new) => start,
             _ if unchanged => 0,
@@ -325,13 +348,6 @@ fn lay_out(
     new
 }
 
-/// The words of a service's table. With no backend to take flows, every slot has none.
-fn table_words(service: &Service, ids: &[Id]) -> impl Iterator<Item = u64> {
-    let words = service.slots().chunks(SLOTS_PER_WORD);
-    let words = words.map(|slots| Id::pack(slots.iter().map(|&n| ids[usize::from(n)])));
-    words.chain(std::iter::repeat(0))
-}
-
 /// IPv4 first.
 fn source_addresses(config: &config::Service) -> Vec<Address> {
     let mut sources = config.source_addresses.clone();
@@ -342,24 +358,26 @@ fn source_addresses(config: &config::Service) -> Vec<Address> {
 /// Marks the slots whose flows may no longer be on their owner. This comes before the new table
 /// is published, so that no packet sees a moved slot unmarked.
 fn mark_moves(maps: &Maps, old: &Settings, new: &Settings, now: u32) {
-    let [table, history, ..] = extents(new).map(|rows| maps.arena(rows));
+    let Some(histories) = histories(maps, new) else { return };
     let idle_timeout = old.idle_timeout.max(new.idle_timeout);
     if new.history != old.history {
-        maps::fill(history, std::iter::repeat(0));
+        maps::fill(maps.arena(extents(new)[1].clone()), std::iter::repeat(0));
     }
     if !same_slots(old, new) {
-        return history.iter().for_each(|slot| History(slot).moving(Id::NONE, now, idle_timeout));
+        let slots = 0..new.table.size as usize;
+        return slots.for_each(|slot| histories.moving(slot, Id::NONE, now, idle_timeout));
     }
-    let before = maps::read(maps.arena(extents(old)[0].clone()));
-    let words = before.zip(maps::read(table)).zip(history.chunks(SLOTS_PER_WORD));
-    for ((before, after), slots) in words.filter(|((before, after), _)| before != after) {
-        for (n, slot) in (0..).zip(slots) {
-            let owner = Id::unpack(before, n);
-            if owner != Id::unpack(after, n) && owner != Id::NONE {
-                History(slot).moving(owner, now, idle_timeout);
-            }
+    for (slot, (before, after)) in owners(maps, old.table).zip(owners(maps, new.table)).enumerate()
+    {
+        if before != after && before != Id::NONE {
+            histories.moving(slot, before, now, idle_timeout);
         }
     }
+}
+
+fn histories<'a>(maps: &'a Maps, settings: &Settings) -> Option<Histories<'a>> {
+    let words = maps.arena(extents(settings)[1].clone());
+    (settings.history != 0).then(|| Histories::new(words, settings.table.size))
 }
 
 /// Finds a directory, as small as will do, in which every listener has a place.

@@ -13,9 +13,9 @@ use crate::{
 use maglev_packet::{
     backend::{Id, Keeps},
     chain::{self, Chain},
-    service::{self, Listener, SLOTS_PER_WORD, Settings},
+    service::{Listener, Settings},
 };
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 /// How long balancers may differ over a change, beyond what their health checks add.
 const SKEW: Duration = Duration::from_secs(2);
@@ -37,13 +37,13 @@ impl SecondChance {
     pub fn adopt(maps: &Maps, settings: &Settings) -> Self {
         let slot = |index| {
             let mut slot = Slot::default();
-            slot.owner = service::owner(maps, settings.table, index);
+            slot.owner = settings.table.owner(maps, index);
             if settings.chains != 0 {
                 slot.remember(Chain::of(maps, settings.chains, index).ids(), |_| Standing::Resting);
             }
             slot
         };
-        Self { slots: (0..settings.table_size).map(slot).collect(), ..Self::default() }
+        Self { slots: (0..settings.table.size).map(slot).collect(), ..Self::default() }
     }
 
     pub fn is_due(&self, now: u32) -> bool {
@@ -68,7 +68,7 @@ impl SecondChance {
             Some(at) if at > now => Wait::Running,
             Some(_) => Wait::Over,
         };
-        self.slots.resize(new.settings.table_size as usize, Slot::default());
+        self.slots.resize(new.settings.table.size as usize, Slot::default());
         let [table, _, _, chains] = extents(&new.settings).map(|rows| maps.arena(rows));
         let (mut ids, before) = (Vec::new(), self.overflows);
         let places = chains.chunks(chain::WORDS_PER_SLOT);
@@ -86,8 +86,11 @@ impl SecondChance {
             let doubtful = ids.iter().filter(|&&id| standing(id) > Standing::Resting).count();
             maps::fill(place, chain::pack(slot.owner, &ids, doubtful));
         }
-        let words = self.slots.chunks(SLOTS_PER_WORD);
-        maps::fill(table, words.map(|slots| Id::pack(slots.iter().map(|slot| slot.owner))));
+        // A slot's owner serves, so it is among the service's backends, or nobody has any slot.
+        let places: HashMap<_, u16> = new.ids.iter().copied().zip(0..).collect();
+        let owners: Vec<_> =
+            self.slots.iter().filter_map(|slot| places.get(&slot.owner).copied()).collect();
+        new.settings.table.write(table, &new.ids, &owners);
 
         let checks =
             service.config.health.as_ref().map_or(Duration::ZERO, |health| health.interval);
