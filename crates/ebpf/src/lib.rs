@@ -43,6 +43,7 @@ unsafe fn window<'a, const N: usize>(
     };
     let start = opaque(data + at);
     if opaque(start + N) > end {
+        core::hint::cold_path();
         return None;
     }
     // SAFETY: the bytes are inside the packet, whose address is not null.

@@ -51,7 +51,11 @@ pub fn balance(frame: &mut impl Frame, tables: &impl Tables) -> Verdict {
         Some(Family::V6) => common_case(frame, tables, Family::V6),
         None => Some(Verdict::Pass),
     };
-    let verdict = match common.unwrap_or_else(|| any_case(frame, tables, tag)) {
+    let verdict = common.unwrap_or_else(|| {
+        core::hint::cold_path();
+        any_case(frame, tables, tag)
+    });
+    let verdict = match verdict {
         Verdict::Pass | Verdict::Reply if frame.set_tag(tag).is_none() => Verdict::FAILED,
         verdict => verdict,
     };

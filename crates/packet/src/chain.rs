@@ -80,6 +80,7 @@ impl<'a> Chain<'a> {
         family: Family,
     ) -> Option<()> {
         let Some(words) = self.0 else { return Some(()) };
+        core::hint::cold_path();
         let head = frame.bytes::<HEAD_LEN>(at)?;
         head.set(COUNT, len(words) as u8);
         head.set(TRIED, u8::from(words[0].get() as u16 & OWNERLESS != 0));

@@ -165,8 +165,12 @@ impl Service<'_> {
     /// The `n`th source address of `family`, going round, if the service lists any.
     #[inline(always)]
     pub(crate) fn source(self, tables: &impl Tables, family: Family, n: u32) -> Option<&Row<2>> {
-        let first = family.pick(0, self.source_count(Family::V4));
         let start = LOW.of(self.0[Self::SOURCES].get()) as u32;
+        if start == 0 {
+            return None;
+        }
+        core::hint::cold_path();
+        let first = family.pick(0, self.source_count(Family::V4));
         tables.arena_pair(start, first + n.checked_rem(self.source_count(family))?)
     }
 
@@ -243,6 +247,7 @@ impl Directory {
             if key == listener.pack() && Address::load(row, Service::ADDRESS) == listener.address {
                 return Some(Service(row));
             }
+            core::hint::cold_path();
             if key == 0 {
                 break;
             }

@@ -93,7 +93,10 @@ arrays! {
 impl Tables for Maps {
     #[inline(always)]
     fn row<const WORDS: usize>(&self, map: Map, index: u32) -> Option<&Row<WORDS>> {
-        let row = lookup(map, index).filter(|_| WORDS == map.words())?;
+        let Some(row) = lookup(map, index).filter(|_| WORDS == map.words()) else {
+            core::hint::cold_path();
+            return None;
+        };
         // SAFETY: the row has that many aligned words, lives as long as the program, and is only
         // ever accessed atomically.
         Some(unsafe { &*row.cast() })
