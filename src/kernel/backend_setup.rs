@@ -103,6 +103,7 @@ fn device(forward: Forward, outer_is_v6: bool, service: IpAddr) -> Vec<String> {
         let (module, family) = if outer_is_v6 { ("fou6", " -6") } else { ("fou", "") };
         steps.extend([
             format!("modprobe {module}"),
+            format!("ip fou del port {GUE_PORT}{family} 2>/dev/null || true"),
             format!("ip fou add port {GUE_PORT} gue{family}"),
         ]);
     }

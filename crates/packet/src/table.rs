@@ -69,6 +69,8 @@ impl Table {
 
     #[inline(always)]
     pub fn owner(self, tables: &impl Tables, slot: u32) -> Id {
+        // Reading the list's start now overlaps its cache miss with the slot's.
+        tables.arena_word(self.start, 0).map(Word::get);
         let index = HIGH.of(u64::from(slot) * u64::from(self.reciprocal)) as u32;
         let word = tables.arena_word(self.slots, index).map_or(0, Word::get);
         let place = self.place(word, slot - index * self.per_word);
