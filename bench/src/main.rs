@@ -3,6 +3,7 @@
 mod churn;
 mod control;
 mod hash;
+mod nat_soak;
 mod packet;
 mod proxy;
 
@@ -19,6 +20,8 @@ enum Benchmark {
     Control(control::Args),
     /// Lookups and table builds, beside other consistent-hashing crates
     Hash(hash::Args),
+    /// 100,000 connections at once and a million short ones through NAT (needs root)
+    NatSoak(nat_soak::Args),
     /// Nanoseconds a packet, beside any other XDP program (needs root)
     Packet(packet::Args),
     /// Real TCP and UDP through the proxy and NAT, beside HAProxy, nginx and nftables (needs root)
@@ -30,6 +33,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Churn(args) => churn::run(args),
         Benchmark::Control(args) => control::run(args),
         Benchmark::Hash(args) => hash::run(args),
+        Benchmark::NatSoak(args) => nat_soak::run(args),
         Benchmark::Packet(args) => packet::run(args),
         Benchmark::Proxy(args) => proxy::run(args),
     }

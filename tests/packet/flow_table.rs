@@ -258,6 +258,9 @@ fn a_restart_adopts_flows_and_serves_the_old_table_until_it_has_a_new_one() {
     bench.path.restart();
     bench.alter(|service| (service.starting, service.table) = (true, None));
     assert_eq!(bench.each(SYN, 77), first);
+    // As when no backend's name resolves.
+    bench.alter(|service| (service.backends, service.table) = (Vec::new(), None));
+    assert_eq!(bench.each(SYN, 88), first);
     bench.reload(&pool(3..5, "").replace("1009", "2003"));
     bench.wait(100);
     assert_eq!(bench.each(ACK, 5), first);

@@ -46,6 +46,8 @@ struct Installed {
     service: Option<Arc<Service>>,
     /// The id of each of that service's backends.
     ids: Arc<[Id]>,
+    /// Its table is an earlier run's.
+    is_adopted: bool,
 }
 
 pub struct Store {
@@ -81,7 +83,7 @@ impl Store {
         let adopted = directory.entries(maps).filter(|entry| entry.listener().protocol != 0);
         let services: HashMap<_, _> = adopted
             .map(|entry| {
-                (entry.listener(), Installed { settings: entry.settings(), ..Default::default() })
+                (entry.listener(), Installed { settings: entry.settings(), is_adopted: true, ..Default::default() })
             })
             .collect();
         let used = services.values().flat_map(|installed| extents(&installed.settings));
@@ -119,7 +121,9 @@ impl Store {
                 };
                 new.ids = service.backends.iter().map(enlist).collect::<Result<_, _>>()?;
                 // Until its first checks are in, a service keeps the table that it had, or none.
-                if !service.starting {
+                // A restart while DNS is down must not take that table away either.
+                if !(service.starting || old.is_adopted && service.backends.is_empty()) {
+                    new.is_adopted = false;
                     new.settings = lay_out(maps, &mut space, &old.settings, service, &new.ids);
                 }
             }
@@ -221,8 +225,7 @@ impl Store {
         let mut in_chains = vec![false; Id::COUNT as usize];
         slots.flat_map(|slot| slot.earlier()).for_each(|id| in_chains[usize::from(id.0)] = true);
         self.roster.collect(maps, census, |id, member| {
-            let installed = self.services.get(&member.identity.service);
-            let adopted = installed.is_some_and(|i| i.service.as_ref().is_none_or(|s| s.starting));
+            let adopted = self.services.get(&member.identity.service).is_some_and(|i| i.is_adopted);
             adopted || in_chains[usize::from(id.0)]
         });
     }
