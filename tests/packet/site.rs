@@ -3,7 +3,7 @@
 use maglev_testkit::{
     Backend, Balancer, Host, Identity, PATIENCE, Process, greeting,
     lab::{Family, Lab},
-    pattern, wait_until,
+    pattern, uninterrupted, wait_until,
 };
 use serde_json::Value;
 use socket2::{Domain, Socket, Type};
@@ -164,8 +164,13 @@ pub fn assert_echoes(mut stream: &TcpStream, len: usize) {
 pub fn assert_udp_echoes(socket: &std::net::UdpSocket, len: usize) {
     let (sent, mut got) = (pattern(len as u64, len), vec![0; len + 1]);
     socket.send(&sent).unwrap();
-    let received = socket.recv(&mut got).unwrap();
+    let received = uninterrupted(|| socket.recv(&mut got)).unwrap();
     assert!(got[..received] == sent, "other bytes came back");
+}
+
+/// Sends a reset now, even if a child that another thread is starting holds the socket too.
+pub fn reset(stream: TcpStream) {
+    rustix::net::connect_unspec(&stream).unwrap();
 }
 
 pub fn drops(balancer: &Balancer, reason: &str) -> u64 {

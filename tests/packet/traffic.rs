@@ -7,7 +7,7 @@ use maglev_testkit::{
     packets::{ACK, Ip, SYN, Segment},
     udp_identity, wait_until,
 };
-use socket2::{Domain, Protocol, SockRef, Socket, Type};
+use socket2::{Domain, Protocol, Socket, Type};
 use std::{collections::BTreeSet, net::SocketAddr, thread, time::Duration};
 
 under!(every_family_flows_both_ways_in_well_formed_packets:
@@ -174,8 +174,7 @@ fn a_reused_port_reaches_a_live_backend_at_once(forward: &'static str, hook: &'s
     for port in 20_000..20_005 {
         let (stream, first) = site.connect_from(port);
         balancer.ask(&["backend", "drain", "tcp-V4", &first.name]);
-        SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
-        drop(stream);
+        reset(stream);
         assert_ne!(site.connect_from(port).1.name, first.name);
         balancer.ask(&["backend", "reset", "tcp-V4", &first.name]);
     }
@@ -252,7 +251,7 @@ fn a_flow_has_the_same_backend_under_proxy_and_nat_and_survives_the_change() {
     let names = |site: &Site| {
         let connect = |port| {
             let (stream, identity) = site.connect_from(port);
-            SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
+            reset(stream);
             identity.name
         };
         (20_000..20_040).map(connect).collect::<Vec<_>>()

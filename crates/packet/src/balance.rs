@@ -8,7 +8,7 @@ use crate::nat::Side;
 use crate::parse::{self, Kind, Packet};
 use crate::service::{Directory, Flags, Listener, Service};
 use crate::wire::ethernet;
-use crate::{Family, Frame, Reason, Tables, Verdict, fragments, nat, probe, reply};
+use crate::{Family, Frame, Reason, Tables, Tuple, Verdict, fragments, nat, probe, reply};
 
 /// Where a packet belongs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,11 +34,17 @@ pub struct Scratch {
     pub(crate) packet: Packet,
     pub(crate) outer: Packet,
     search: nat::Search,
+    /// The tuple that a packet is being given.
+    new: Tuple,
 }
 
 impl Scratch {
-    pub const EMPTY: Self =
-        Self { packet: Packet::EMPTY, outer: Packet::EMPTY, search: nat::Search::EMPTY };
+    pub const EMPTY: Self = Self {
+        packet: Packet::EMPTY,
+        outer: Packet::EMPTY,
+        search: nat::Search::EMPTY,
+        new: Tuple::EMPTY,
+    };
 }
 
 /// Decides what becomes of a frame that arrives at the balancer, and rewrites it to suit.
@@ -49,16 +55,12 @@ pub fn balance(frame: &mut impl Frame, tables: &impl Tables) -> Verdict {
     let common = match parse::family(frame) {
         Some(Family::V4) => common_case(frame, tables, Family::V4),
         Some(Family::V6) => common_case(frame, tables, Family::V6),
-        None => Some(Verdict::Pass),
+        None => None,
     };
     let verdict = common.unwrap_or_else(|| {
         core::hint::cold_path();
         any_case(frame, tables, tag)
     });
-    let verdict = match verdict {
-        Verdict::Pass | Verdict::Reply if frame.set_tag(tag).is_none() => Verdict::FAILED,
-        verdict => verdict,
-    };
     if let Verdict::Drop(reason) = verdict {
         Counter::Dropped(reason).add_one(tables);
     }
@@ -81,35 +83,48 @@ fn common_case(frame: &mut impl Frame, tables: &impl Tables, family: Family) -> 
     }
 }
 
+/// Working from scratch memory also hides from the verifier how the common case ended, so that
+/// it checks all this only once.
 #[inline(never)]
 fn any_case(frame: &mut impl Frame, tables: &impl Tables, tag: u16) -> Verdict {
     tables.with_scratch(|scratch| {
         scratch.packet.vlan = tag;
-        if !scratch.packet.read(frame, ethernet::LEN) {
-            return Verdict::Pass;
-        }
-        let packet = &scratch.packet;
-        let target = match packet.kind {
-            Kind::Ping => return ping(frame, tables, packet),
-            Kind::LaterFragment => later_fragment(tables, packet),
-            _ => target(frame, tables, packet, &mut scratch.search),
-        };
-        if packet.kind == Kind::FirstFragment {
-            fragments::remember(tables, packet, target);
-        }
-        let sent = match target {
-            Target::Backend(id) => deliver(frame, tables, packet, id),
-            Target::FromClient(row) => nat::translate(frame, tables, packet, row, Side::Client),
-            Target::FromBackend(row) => nat::translate(frame, tables, packet, row, Side::Backend),
-            Target::Refuse(reason) => Outcome::Refuse(reason),
-            Target::Host => return probe::receive(frame, tables, packet),
-        };
-        match sent {
-            Outcome::Done(verdict) => verdict,
-            Outcome::Refuse(reason) => reply::refuse(frame, tables, packet, reason),
-            Outcome::TooBig { room } => reply::too_big(frame, tables, packet, room.into()),
+        let is_read = scratch.packet.read(frame, ethernet::LEN);
+        let verdict = if is_read { handle(frame, tables, scratch) } else { Verdict::Pass };
+        match verdict {
+            Verdict::Pass | Verdict::Reply if frame.set_tag(scratch.packet.vlan).is_none() => {
+                Verdict::FAILED
+            }
+            verdict => verdict,
         }
     })
+}
+
+#[inline(always)]
+fn handle(frame: &mut impl Frame, tables: &impl Tables, scratch: &mut Scratch) -> Verdict {
+    let Scratch { packet, search, new, .. } = scratch;
+    let target = match packet.kind {
+        Kind::Ping => return ping(frame, tables, packet),
+        Kind::LaterFragment => later_fragment(tables, packet),
+        _ => target(frame, tables, packet, search),
+    };
+    if packet.kind == Kind::FirstFragment {
+        fragments::remember(tables, packet, target);
+    }
+    let sent = match target {
+        Target::Backend(id) => deliver(frame, tables, packet, id),
+        Target::FromClient(row) => nat::translate(frame, tables, packet, (row, Side::Client), new),
+        Target::FromBackend(row) => {
+            nat::translate(frame, tables, packet, (row, Side::Backend), new)
+        }
+        Target::Refuse(reason) => Outcome::Refuse(reason),
+        Target::Host => return probe::receive(frame, tables, packet, new),
+    };
+    match sent {
+        Outcome::Done(verdict) => verdict,
+        Outcome::Refuse(reason) => reply::refuse(frame, tables, packet, reason),
+        Outcome::TooBig { room } => reply::too_big(frame, tables, packet, room.into()),
+    }
 }
 
 #[inline(always)]
@@ -142,18 +157,23 @@ fn earlier_owner(tables: &impl Tables, flow: &Flow) -> Id {
 
 #[inline(never)]
 fn deliver(frame: &mut impl Frame, tables: &impl Tables, packet: &Packet, id: Id) -> Outcome {
+    #[inline(never)]
+    fn apart(
+        frame: &mut impl Frame,
+        tables: &impl Tables,
+        packet: &Packet,
+        id: Id,
+        wrapping: &Wrapping,
+    ) -> Outcome {
+        direct::deliver(frame, tables, packet, id, wrapping)
+    }
     let mut wrapping = Wrapping::PLAIN;
-    wrap_as_its_flow(tables, packet, &mut wrapping);
-    direct::deliver(frame, tables, packet, id, &wrapping)
-}
-
-#[inline(never)]
-fn wrap_as_its_flow<'a>(tables: &'a impl Tables, packet: &'a Packet, wrapping: &mut Wrapping<'a>) {
     if packet.kind != Kind::LaterFragment
         && let Some(flow) = Flow::apart(tables, packet)
     {
-        *wrapping = Wrapping::of(tables, &flow, flow.slot_apart(tables).index);
+        wrapping = Wrapping::of(tables, &flow, flow.slot_apart(tables).index);
     }
+    apart(frame, tables, packet, id, &wrapping)
 }
 
 /// The flags of `packet`'s destination, if it has any service.

@@ -85,13 +85,17 @@ pub fn send(frame: &mut impl Frame, tables: &impl Tables) -> Verdict {
 
 /// Handles a packet for the host, which may be the answer to a check.
 #[inline(never)]
-pub(crate) fn receive(frame: &mut impl Frame, tables: &impl Tables, packet: &Packet) -> Verdict {
+pub(crate) fn receive(
+    frame: &mut impl Frame,
+    tables: &impl Tables,
+    packet: &Packet,
+    new: &mut Tuple,
+) -> Verdict {
     let Some(backend) = checked(tables, &packet.tuple.reversed()) else { return Verdict::Pass };
     let service = backend.service().address;
     if packet.tuple.source != service {
         return Verdict::Pass;
     }
-    let source = stand_in(service, backend.address());
-    rewrite::tuple(frame, packet, &Tuple { source, ..packet.tuple })
-        .map_or(Verdict::FAILED, |()| Verdict::Pass)
+    *new = Tuple { source: stand_in(service, backend.address()), ..packet.tuple };
+    rewrite::tuple(frame, packet, new).map_or(Verdict::FAILED, |()| Verdict::Pass)
 }

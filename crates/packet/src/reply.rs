@@ -75,7 +75,7 @@ fn pseudo_header(packet: &Packet, protocol: u8, length: usize) -> Sum {
 }
 
 /// RFC 9293 3.10.7.1.
-#[inline(always)]
+#[inline(never)]
 fn reset(frame: &mut impl Frame, packet: &Packet) -> Option<()> {
     let (family, protocol) = (packet.family, packet.tuple.protocol);
     let at = ethernet::LEN + family.header_len();

@@ -83,7 +83,14 @@ impl Store {
         let adopted = directory.entries(maps).filter(|entry| entry.listener().protocol != 0);
         let services: HashMap<_, _> = adopted
             .map(|entry| {
-                (entry.listener(), Installed { settings: entry.settings(), is_adopted: true, ..Default::default() })
+                (
+                    entry.listener(),
+                    Installed {
+                        settings: entry.settings(),
+                        is_adopted: true,
+                        ..Default::default()
+                    },
+                )
             })
             .collect();
         let used = services.values().flat_map(|installed| extents(&installed.settings));

@@ -150,8 +150,8 @@ pub(crate) fn translate(
     frame: &mut impl Frame,
     tables: &impl Tables,
     packet: &Packet,
-    row: u32,
-    side: Side,
+    (row, side): (u32, Side),
+    new: &mut Tuple,
 ) -> Outcome {
     const FAILED: Outcome = Outcome::Done(Verdict::FAILED);
     let Some(session) = Session::get(tables, row) else { return FAILED };
@@ -167,9 +167,8 @@ pub(crate) fn translate(
     if packet.is_syn() && session.hides_timestamps() {
         tcp::hide_timestamps(frame, packet);
     }
-    let new = session.tuple_from(side.other(), backend).reversed();
-    if rewrite::tuple(frame, packet, &new).and_then(|()| renumber(frame, tables, packet)).is_none()
-    {
+    *new = session.tuple_from(side.other(), backend).reversed();
+    if rewrite::tuple(frame, packet, new).and_then(|()| renumber(frame, tables, packet)).is_none() {
         return FAILED;
     }
     counters::carried(tables, id, side, packet.length, false);
