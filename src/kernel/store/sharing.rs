@@ -50,8 +50,8 @@ impl Store {
         let Some(settings) = installed.map(|i| i.settings).filter(|s| s.chains != 0) else {
             return Vec::new();
         };
-        let slot = (hash % u64::from(settings.table_size)) as u32;
-        let owner = maglev_packet::service::owner(maps, settings.table, slot);
+        let slot = (hash % u64::from(settings.table.size)) as u32;
+        let owner = settings.table.owner(maps, slot);
         let ids = [owner].into_iter().chain(Chain::of(maps, settings.chains, slot).ids());
         ids.filter_map(|id| Some(self.roster.get(id)?.name.clone())).collect()
     }
