@@ -152,7 +152,7 @@ static TEMPLATES: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
     packets.iter().map(|packet| packet.frame([0, 0, 0, 0, 0, 2], [0, 0, 0, 0, 0, 1], 0)).collect()
 });
 
-/// A backend that allows everyone, and owns the flows of even ports.
+/// A backend that allows everyone, and claims flows by their port.
 struct Anyone;
 
 impl agent::Host<Buffer<'_>> for Anyone {
@@ -160,8 +160,9 @@ impl agent::Host<Buffer<'_>> for Anyone {
         true
     }
 
-    fn owns(&self, _: &mut Buffer, tuple: &Tuple, _: Option<(usize, usize)>) -> bool {
-        tuple.source_port % 2 == 1
+    fn claim(&self, _: &mut Buffer, tuple: &Tuple, _: Option<(usize, usize)>) -> agent::Claim {
+        use agent::Claim::*;
+        [None, Closed, Open][usize::from(tuple.source_port) % 3]
     }
 }
 

@@ -3,6 +3,7 @@
 use super::{
     Capacity, Maps, Steering,
     attach::{self, Attachments, Site},
+    census::Census,
     check,
     hops::Hops,
     host::{
@@ -54,6 +55,7 @@ impl Engine {
         let interfaces = Interfaces::read(&netlink)?;
         check::interfaces(&config, &interfaces)?;
         let pins = Pins::open(config.pin_dir.as_deref())?;
+        pins.clear_abandoned();
         let site = Site { netlink: &netlink, interfaces: &interfaces, pins: &pins };
         let attached = attach::find_attached(&site);
         if let Some(program) = attached.as_ref().filter(|_| !pins.path(Map::Arena.name()).exists())
@@ -105,7 +107,7 @@ impl Engine {
         if has == Capacity::tables(self.config.flows, has.flows > 0, has.sessions > 0) {
             return Ok(());
         }
-        match super::census::Census::take(self.maps()).total() {
+        match Census::take(self.maps()).total() {
             0 => self.load(Capacity { tables: Capacity::tables(0, false, false), ..self.capacity }),
             flows => {
                 tracing::warn!(
@@ -146,9 +148,8 @@ impl Engine {
             configs().filter(|c| c.announce_address).map(|c| c.listen.ip()).collect();
         let mut local = self.interfaces.local_addresses();
         local.extend(&announced);
-        let members = self.store.roster.members().count();
         let staged = self.store.stage(&self.programs.maps, next, &local)?;
-        let has_new_members = self.store.roster.members().count() > members;
+        let has_other_backends = staged.has_other_backends;
 
         let any_nat = configs().any(|config| config.forward == Forward::Nat);
         let needs = Capacity::tables(self.config.flows, configs().any(store::is_tracked), any_nat);
@@ -161,7 +162,8 @@ impl Engine {
         };
         let arena_rows = if staged.rows() > rows { staged.rows() * 2 + SPARE_ROWS } else { rows };
         let capacity = Capacity { arena_rows, tables, ..self.capacity };
-        if capacity != self.capacity {
+        let is_reloaded = capacity != self.capacity;
+        if is_reloaded {
             self.load(capacity)?;
         }
         self.maps().head().set_sizes(tables);
@@ -169,14 +171,13 @@ impl Engine {
             self.read_host_ports()?;
         }
 
-        if has_new_members || self.attachments.hook.is_none() {
+        if has_other_backends || self.attachments.hook.is_none() {
             self.route_new_members()?;
         }
         self.attach(next)?;
         self.store.publish(&self.programs.maps, staged);
-        let same_config = Arc::ptr_eq(&self.snapshot.config, &next.config);
         self.snapshot = next.clone();
-        if has_new_members || !same_config {
+        if has_other_backends || is_reloaded {
             let direct =
                 self.store.backends().filter(|(s, ..)| s.config.forward.is_direct_return());
             let ways = direct.map(|(s, backend, id)| {
@@ -276,10 +277,15 @@ impl Engine {
         Ok(())
     }
 
-    /// Stops forwarding. The maps stay pinned, so that a later start resumes the flows.
+    /// Stops forwarding. If there may be flows, the maps stay pinned for a later start to resume.
     pub fn stop(self) -> anyhow::Result<()> {
         // A start that fails must not end the forwarding that it found.
-        if self.is_inherited { Ok(()) } else { withdraw(&self.netlink, &self.pins) }
+        if self.is_inherited {
+            return Ok(());
+        }
+        withdraw(&self.netlink, &self.pins)?;
+        let has_chains = self.snapshot.services.iter().any(|s| s.config.has_second_chance());
+        if has_chains || Census::take(self.maps()).total() > 0 { Ok(()) } else { self.pins.clear() }
     }
 }
 

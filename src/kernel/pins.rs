@@ -1,5 +1,6 @@
 //! The folder in a BPF file system that keeps the packet path's state while no daemon runs.
 
+use super::programs::{TC, XDP};
 use crate::sys::mapping::namespace_cookie;
 use anyhow::{Context, bail};
 use aya::{maps::MapData, programs::ProgramInfo};
@@ -12,9 +13,12 @@ use std::{
     fs::{self, DirBuilder, File, TryLockError},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 const BPF_FS: &str = "/sys/fs/bpf";
+/// Beyond the longest idle timeout.
+const ABANDONED_AFTER: Duration = Duration::from_hours(25);
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 
 /// One network namespace's pins. Whoever holds their lock runs its packet path.
@@ -87,6 +91,30 @@ impl Pins {
             }
         }
         Ok(())
+    }
+
+    /// Frees what balancers of other namespaces left on a clean exit, once every flow in it must
+    /// have expired. Their namespaces may be gone, as a container's is.
+    pub fn clear_abandoned(&self) {
+        let others = self.folder.parent().and_then(|base| fs::read_dir(base).ok());
+        for folder in others.into_iter().flatten().flatten().map(|entry| entry.path()) {
+            // A clean exit unpins the programs, which is the folder's last change.
+            let age = fs::metadata(&folder)
+                .and_then(|about| about.modified())
+                .ok()
+                .and_then(|at| at.elapsed().ok());
+            let is_ours =
+                folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with("netns-"));
+            let is_attached = [XDP, TC].iter().any(|program| folder.join(program).exists());
+            if is_ours
+                && !is_attached
+                && age > Some(ABANDONED_AFTER)
+                && let Ok(lock) = File::open(&folder)
+                && lock.try_lock().is_ok()
+            {
+                drop(fs::remove_dir_all(&folder));
+            }
+        }
     }
 
     pub fn clear(self) -> anyhow::Result<()> {

@@ -19,7 +19,7 @@ const TIDY: Duration = Duration::from_secs(30);
 /// Runs until the packet path is dropped. A datagram on `bell` says that tables were retired.
 pub fn run(shared: &Weak<Shared>, monitor: &Monitor, bell: &UnixDatagram) {
     let (mut next_tick, mut next_tidy) = (Instant::now() + TICK, Instant::now() + TIDY);
-    let (mut missed, mut last_error) = (News::None, String::new());
+    let (mut missed, mut last_error) = (false, String::new());
     loop {
         let wait = Timespec::try_from(next_tick - Instant::now()).ok();
         let _ = poll(
@@ -34,16 +34,14 @@ pub fn run(shared: &Weak<Shared>, monitor: &Monitor, bell: &UnixDatagram) {
         let mut result = Ok(());
         if next_tick <= start {
             next_tick = start + TICK;
-            news = news.max(missed);
+            if std::mem::take(&mut missed) {
+                news = News::Anything;
+            }
             result = shared.with_engine(|engine| engine.tick(&shared.steering)).unwrap_or(Ok(()));
         }
         if news != News::None {
             let followed = shared.with_engine(|engine| engine.follow_host(news, &shared.steering));
-            missed = if let Some(Err(_)) = followed {
-                News::Anything
-            } else {
-                missed.min(News::Neighbours)
-            };
+            missed |= matches!(followed, Some(Err(_)));
             result = result.and(followed.unwrap_or(Ok(())));
             // A host with a busy routing table must not keep the lock from changes.
             std::thread::sleep(start.elapsed().min(TICK));

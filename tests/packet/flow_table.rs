@@ -91,6 +91,7 @@ fn connections_stay_through_any_change_until_they_idle_out() {
     for next in [
         pool(0..6, ""),
         pool(4..6, ""),
+        pool(4..6, "").replace("ipip", "gre"),
         pool(4..6, "").replace("1009", "2003"),
         pool(7..9, "hash_on = \"source\""),
     ] {

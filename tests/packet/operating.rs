@@ -135,6 +135,20 @@ fn a_clean_exit_detaches_a_restart_resumes_and_detach_clears_all() {
 
 #[test]
 #[ignore = "needs root"]
+fn pins_that_hold_no_flow_are_not_left_behind() {
+    let site = Site::new("l2", "tc", 1);
+    let pins = site.host().run(|| maglev_lb::kernel::pin_folder(None)).unwrap();
+    let mut balancer = site.start(&site.service(V4, [0], "health.kind = \"none\""));
+    assert!(pins.exists() && balancer.stop().success() && !pins.exists());
+
+    let abandoned = std::path::PathBuf::from(format!("{}-abandoned", pins.display()));
+    site.host().sh(&format!("mkdir {0}; touch -d '2 days ago' {0}", abandoned.display()));
+    balancer.restart();
+    wait_until("another namespace's old pins are freed", || !abandoned.exists());
+}
+
+#[test]
+#[ignore = "needs root"]
 fn other_traffic_goes_to_the_host_and_flows_are_counted_until_they_expire() {
     let site = Site::new("l2", "auto", 1);
     let _servers = site.servers();

@@ -61,6 +61,8 @@ pub struct Store {
 
 /// A change that has its ids and its rows. It holds only until the store next changes.
 pub struct Staged {
+    /// Whether any service gains or loses a backend.
+    pub has_other_backends: bool,
     services: HashMap<Listener, Installed>,
     directory: Directory,
     /// What each row of the directory holds.
@@ -153,12 +155,17 @@ impl Store {
             );
         }
         let (directory, entries) = arrange(&mut space, &wanted);
-        Ok(Staged { services, directory, entries, space, now })
+        let is_same = |(listener, new): (_, &Installed)| {
+            self.services.get(listener).is_some_and(|old| old.ids == new.ids)
+        };
+        let has_other_backends =
+            services.len() != self.services.len() || !services.iter().all(is_same);
+        Ok(Staged { has_other_backends, services, directory, entries, space, now })
     }
 
     /// Makes a staged change live. The arena must have [`Staged::rows`].
     pub fn publish(&mut self, maps: &Maps, staged: Staged) {
-        let Staged { services, directory, entries, space, now } = staged;
+        let Staged { services, directory, entries, space, now, .. } = staged;
         let mut old = std::mem::replace(&mut self.services, services);
         for (listener, new) in &self.services {
             let old = old.remove(listener).unwrap_or_default();

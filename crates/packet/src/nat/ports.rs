@@ -19,6 +19,10 @@ const PORTS: u32 = (1 << 16) - FIRST_PORT as u32;
 /// How many ports that could be taken are compared.
 const CANDIDATES: u32 = 16;
 
+/// After so many ports in a row whose rows other flows hold, the table is taken to be full. That
+/// bounds what each SYN costs then, however many backends there are.
+const CROWDED: u32 = 256;
+
 /// What taking a port would mean, from worst to best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
@@ -48,6 +52,9 @@ pub(crate) struct Search {
     preserve: bool,
     next: u32,
     candidates: u32,
+    /// How many ports in a row have met other ports' flows.
+    collisions: u32,
+    last: Candidate,
     best: Candidate,
     claimed: bool,
 }
@@ -57,6 +64,10 @@ struct Candidate {
     class: Class,
     state: State,
     position: u32,
+}
+
+impl Candidate {
+    const NONE: Self = Self { class: Class::Held, state: State::EMPTY, position: 0 };
 }
 
 /// Opens a session on backend `id` for the packet of `flow`, and returns its row.
@@ -75,11 +86,11 @@ pub fn open(
     if backend.exhausted().get() == this_second {
         return NONE;
     }
-    // In a small table, a few laps of its rows have seen them all.
-    let limit = (PORTS * search.sources).min(flow.root.sizes().sessions.saturating_mul(16));
-    tables.repeat(limit, &mut || search.step(tables, flow, backend));
+    tables.repeat(PORTS * search.sources, &mut || search.step(tables, flow, backend));
     if !search.claimed && !search.claim(tables, flow) {
-        if !search.preserve {
+        if search.collisions >= CROWDED {
+            backend.port_cursor().set(search.next.into());
+        } else if !search.preserve {
             backend.exhausted().set(this_second);
         }
         return NONE;
@@ -98,7 +109,9 @@ impl Search {
         preserve: false,
         next: 0,
         candidates: 0,
-        best: Candidate { class: Class::Held, state: State::EMPTY, position: 0 },
+        collisions: 0,
+        last: Candidate::NONE,
+        best: Candidate::NONE,
         claimed: false,
     };
 
@@ -124,28 +137,28 @@ impl Search {
             true => (client.source, client.source_port.wrapping_sub(FIRST_PORT).into()),
             false => (Address::load(backend.source(), 0), backend.port_cursor().get() as u32),
         };
+        self.collisions = 0;
         (self.best.class, self.candidates, self.claimed) = (Class::Held, 0, false);
     }
 
     /// Looks at one more position, and says whether to go on.
     #[inline(always)]
     fn step(&mut self, tables: &impl Tables, flow: &Flow, backend: Backend) -> bool {
-        let position = self.next;
+        self.last.position = self.next;
         self.advance();
-        self.look_at(tables, flow, position);
-        let Some(session) = Session::get(tables, self.row) else { return false };
-        let state = session.state();
-        let class = self.class(tables, session, state);
-        if class == Class::Held || self.is_reserved(tables) {
-            return true;
+        self.look_at(tables, flow, self.last.position);
+        self.judge(tables);
+        if self.last.class == Class::Held || self.is_reserved(tables) {
+            return self.collisions < CROWDED;
         }
         if self.candidates == 0 {
             backend.port_cursor().set(self.next.into());
         }
         self.candidates += 1;
+        let Candidate { class, state, .. } = self.last;
         let older = state.left(self.now) < self.best.state.left(self.now);
         if class > self.best.class || class == self.best.class && older {
-            self.best = Candidate { class, state, position };
+            self.best = self.last;
         }
         let enough = if self.preserve { Class::Unknown } else { Class::Free };
         class < enough && self.candidates < CANDIDATES || !self.claim(tables, flow)
@@ -205,20 +218,26 @@ impl Search {
             || service::find(tables, &self.reply).is_some()
     }
 
-    #[inline(always)]
-    fn class(&self, tables: &impl Tables, session: Session, state: State) -> Class {
-        match state.phase() {
+    /// Classes the port last looked at.
+    #[inline(never)]
+    fn judge(&mut self, tables: &impl Tables) {
+        self.last.class = Class::Held;
+        let is_same_port = session::carries(tables, self.row, Side::Backend, &self.reply);
+        let Some(session) = Session::get(tables, self.row) else { return };
+        let state = session.state();
+        self.last.state = state;
+        self.last.class = match state.phase() {
             _ if state.left(self.now) == 0 => Class::Free,
             Phase::Established | Phase::Closing => Class::Held,
             Phase::Opening => Class::HalfOpen,
-            Phase::Closed if !session::carries(tables, self.row, Side::Backend, &self.reply) => {
-                Class::Unknown
-            }
+            Phase::Closed if !is_same_port => Class::Unknown,
             Phase::Closed => match self.syn.reuse(session) {
                 Reuse::Refused => Class::InTimeWait,
                 Reuse::WithoutTimestamps => Class::WithoutTimestamps,
                 Reuse::Accepted => Class::Closed,
             },
-        }
+        };
+        let collides = self.last.class == Class::Held && !is_same_port;
+        self.collisions = if collides { self.collisions + 1 } else { 0 };
     }
 }
