@@ -10,6 +10,7 @@ mod detach;
 mod explain;
 mod flows;
 mod lookup;
+mod manual;
 mod output;
 mod plan;
 mod pool;
@@ -20,7 +21,7 @@ mod test_backend;
 mod upgrade;
 
 use clap::{Parser, Subcommand};
-use std::{io, process::ExitCode};
+use std::{io, path::PathBuf, process::ExitCode};
 
 /// A Maglev-style layer-4 load balancer.
 #[derive(Parser)]
@@ -66,6 +67,11 @@ enum Command {
     Compare(compare::Args),
     /// Run a backend to try things on, which says who it is
     TestBackend(test_backend::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
@@ -87,6 +93,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Lookup(args) => lookup::run(args),
         Command::Compare(args) => compare::run(args),
         Command::TestBackend(args) => test_backend::run(args),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::ManPages { folder } => manual::man_pages(&folder),
     }
 }
 

@@ -29,12 +29,12 @@ pub struct Pins {
 
 impl Pins {
     pub fn open(pin_dir: Option<&Path>) -> anyhow::Result<Self> {
-        if pin_dir.is_none() && !is_bpf_fs(Path::new(BPF_FS)) {
+        let folder = pin_folder(pin_dir)?;
+        if pin_dir.is_none() && !is_bpf_fs(&folder) {
             mount("bpf", BPF_FS, "bpf", MountFlags::empty(), Some(c"mode=700")).with_context(
                 || format!("cannot mount a BPF file system at {BPF_FS}: mount one, or set pin_dir"),
             )?;
         }
-        let folder = pin_folder(pin_dir)?;
         if !is_bpf_fs(&folder) {
             bail!(
                 "{} is not in a BPF file system: `mount -t bpf bpf DIR` makes one",

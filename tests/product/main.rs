@@ -3,6 +3,7 @@
 mod browser;
 mod dashboard;
 mod monitoring;
+mod units;
 
 use std::{
     net::SocketAddr,
