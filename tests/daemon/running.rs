@@ -1,7 +1,6 @@
 //! Starting, checking and stopping.
 
 use super::*;
-use maglev_lb::config::Config;
 use maglev_testkit::{Process, Signal, free_address, stdout_of};
 use std::fs;
 
@@ -89,14 +88,4 @@ fn check_names_what_the_host_lacks_and_passes_once_it_is_mended() {
     assert_has(&said, "backend 10.0.0.11 cannot be reached");
     host.address("lo", "10.0.0.10/24");
     assert_has(&stdout_of(&mut check()), "this host can run it");
-}
-
-#[test]
-fn the_configs_in_the_manual_are_valid() {
-    let pages =
-        [include_str!("../../docs/configuration.md"), include_str!("../../docs/operating.md")];
-    let blocks = pages.iter().flat_map(|page| page.split("```toml\n").skip(1));
-    let configs: Vec<_> = blocks.filter_map(|block| block.split("```").next()).collect();
-    assert!(!configs.is_empty());
-    configs.iter().for_each(|config| drop(Config::parse(config).expect(config)));
 }

@@ -2,6 +2,7 @@
 
 mod browser;
 mod dashboard;
+mod manual;
 mod monitoring;
 mod units;
 
