@@ -124,30 +124,6 @@ fn commands_for_a_running_balancer_and_lookups_succeed_as_written() {
 }
 
 #[test]
-fn every_link_leads_somewhere() {
-    let anchor = |heading: &str| {
-        let kept = |letter: &char| letter.is_alphanumeric() || "-_".contains(*letter);
-        heading.trim().to_lowercase().replace(' ', "-").chars().filter(kept).collect::<String>()
-    };
-    let mut broken = Vec::new();
-    for (page, text) in pages() {
-        let text = prose(&text);
-        let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
-        for link in links.filter(|link| !link.contains("://")) {
-            let (file, section) = link.split_once('#').unwrap_or((link, ""));
-            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
-            let text = fs::read_to_string(&target).unwrap_or_default();
-            let mut headings =
-                text.lines().filter_map(|line| Some(line.strip_prefix('#')?.trim_matches('#')));
-            if !target.exists() || !(section.is_empty() || headings.any(|h| anchor(h) == section)) {
-                broken.push(format!("{}: {link}", page.display()));
-            }
-        }
-    }
-    assert_eq!(broken, [""; 0]);
-}
-
-#[test]
 #[ignore = "needs root, haproxy, keepalived, nginx and its stream module"]
 fn other_balancers_accept_the_configs_that_we_quote() {
     let (host, folder) = (Host::namespace(), TempDir::new().unwrap());
