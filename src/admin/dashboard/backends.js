@@ -26,6 +26,7 @@ const ORDERS = {
 /** @type {Map<string, Traffic>[]} Counters by address, at the polls since the table changed. */
 let polls = [];
 let table = "";
+let flowsSeen = 0;
 /** @type {Row[]} */
 let rows = [];
 
@@ -48,8 +49,10 @@ export function showBackends(service) {
  * has begun, bytes stand in.
  * @param {Service} service
  */
-function withRealShares({ name, fingerprint, backends }) {
-  if (table !== name + fingerprint) polls = [];
+function withRealShares({ name, fingerprint, backends, traffic }) {
+  // Counters go back only when the balancer has restarted.
+  if (table !== name + fingerprint || traffic.flows < flowsSeen) polls = [];
+  flowsSeen = traffic.flows;
   table = name + fingerprint;
   polls = [...polls.slice(-WINDOW), new Map(backends.map((b) => [b.address, b.traffic]))];
   /** @param {Counter} counter */
