@@ -114,7 +114,7 @@ impl Handle {
         let check = || read().and_then(|source| Ok((source.check()?, source)));
         let (config, source) = spawn_blocking(check).await??;
         let view = self.view();
-        super::check_reloadable(&view.snapshot.config, &config)?;
+        super::reloadable::check(&view.snapshot.config, &config)?;
         let new_hosts = &config.hosts() - &view.snapshot.config.hosts();
         let answers = dns::resolve_all(new_hosts, &config.name_servers).await;
         Ok(Loaded { source, config, answers })

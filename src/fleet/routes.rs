@@ -33,7 +33,7 @@ pub struct Routes {
 }
 
 impl Routes {
-    /// Takes over the routes of an earlier run, and removes any that it left in another table.
+    /// Takes over the routes of an earlier run.
     pub fn open(table: u32) -> anyhow::Result<Self> {
         check(table)?;
         let mut routes =
@@ -44,14 +44,8 @@ impl Routes {
 
     /// Looks again at what the table holds, after another process has had it.
     pub fn read(&mut self) -> io::Result<()> {
-        self.present.clear();
-        for (table, address) in ours(&self.netlink)? {
-            if table == self.table {
-                self.present.insert(address, None);
-            } else {
-                remove(&self.netlink, table, address)?;
-            }
-        }
+        let found = ours(&self.netlink)?.into_iter().filter(|&(table, _)| table == self.table);
+        self.present = found.map(|(_, address)| (address, None)).collect();
         Ok(())
     }
 

@@ -20,6 +20,8 @@ pub fn backend_setup(config: &Config) -> anyhow::Result<String> {
         let routed = backends.iter().filter_map(|&to| Route::to(&netlink, &interfaces, to).ok());
         let mut senders: BTreeSet<_> = routed.map(|route| route.source).collect();
         senders.extend(&service.source_addresses);
+        let peers = config.fleet.peers.iter().filter(|_| service.forward.is_direct_return());
+        senders.extend(peers.map(|peer| peer.ip()));
         let (name, forward) = (&service.name, service.forward.word());
         writeln!(text, "# Service {name:?} (forward = \"{forward}\"), on each of its backends:")?;
         steps(service, &backends, &senders).iter().try_for_each(|step| writeln!(text, "{step}"))?;

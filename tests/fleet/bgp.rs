@@ -135,6 +135,19 @@ fn a_proxys_routes_outlive_an_upgrade_but_not_its_process() {
 }
 
 #[test]
+fn a_bad_fleet_section_is_refused_with_its_place() {
+    for (keys, complaint) in [
+        ("route_table = 254", ":2:15: route_table: the host routes by"),
+        ("withdraw_delay = \"1s\"", ":2:18: withdraw_delay: needs `route_table`"),
+        ("peers = [\"10.0.0.2\"]", ":2:10: peers: \"10.0.0.2\" is not IP:PORT"),
+    ] {
+        let text = format!("[fleet]\n{keys}\n{}", services(&[0], ""));
+        let error = maglev_lb::config::Config::parse(&text).unwrap_err().to_string();
+        assert!(error.contains(complaint), "{error}");
+    }
+}
+
+#[test]
 fn withdrawing_is_refused_where_nothing_is_announced() {
     let (listen, backend) = (maglev_testkit::free_address(), maglev_testkit::free_address());
     let config =

@@ -79,8 +79,12 @@ impl Site {
 
     /// Cuts a balancer off the segment, or joins it again.
     pub fn set_link(&self, n: usize, up: bool) {
-        let change = if up { "master lan" } else { "nomaster" };
-        self.lab.iter().for_each(|lab| drop(lab.router.ip(&format!("link set lb{n} {change}"))));
+        let Some(Lab { router, .. }) = &self.lab else { return };
+        router.ip(&format!("link set lb{n} {}", if up { "master lan" } else { "nomaster" }));
+        if up {
+            // A veth has no address filter, so it would be handed a lost balancer's frames.
+            router.ip(&format!("link set lb{n} type bridge_slave flood off"));
+        }
     }
 }
 

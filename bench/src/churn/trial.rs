@@ -79,7 +79,8 @@ impl<'a> Trial<'a> {
         let shape = LoadShape {
             connections: size.connections,
             pause: size.pause(),
-            reconnect: true,
+            // Where nearly all break again and again, their servers' ends would use up our files.
+            reconnect: row.mode != Mode::NoTracking,
             first_source: Some(site.first_source),
             ..LoadShape::default()
         };

@@ -165,6 +165,33 @@ mod tests {
     }
 
     #[test]
+    fn a_chain_names_the_three_latest_owners_once_each_whatever_happens() {
+        use Standing::{Down, Removed, Resting, Serving};
+        let mut random = fastrand::Rng::with_seed(7);
+        let (mut slot, mut latest) = (Slot::default(), Vec::new());
+        for _ in 0..20_000 {
+            let mut all = [(); 12].map(|()| [Serving, Resting, Removed, Down][random.usize(..4)]);
+            let wanted = random.u16(1..12);
+            (all[0], all[usize::from(wanted)]) = (Standing::Gone, Serving);
+            let standing = |id: Id| all[usize::from(id.0)];
+            let wait = [Wait::Idle, Wait::Running, Wait::Over][random.usize(..3)];
+            slot.follow(Id(wanted), wait, standing);
+            assert_eq!(standing(slot.owner), Serving);
+
+            let owner = slot.owner.0;
+            latest.retain(|&id| id != owner);
+            latest.insert(0, owner);
+            let named = chain(&mut slot, if owner == wanted { 0 } else { wanted }, standing);
+            assert!(named.len() <= chain::MAX_LEN && !named.contains(&owner));
+            for id in
+                latest[1..].iter().take(ALWAYS_KEPT).chain((owner != wanted).then_some(&wanted))
+            {
+                assert_eq!(named.iter().filter(|&other| other == id).count(), 1);
+            }
+        }
+    }
+
+    #[test]
     fn a_full_history_keeps_an_owner_that_was_just_removed() {
         let standing = |id| if id == Id(7) { Standing::Removed } else { Standing::Resting };
         let mut slot = Slot::default();
