@@ -94,7 +94,7 @@ fn device(forward: Forward, outer_is_v6: bool, service: IpAddr) -> Vec<String> {
     };
     let mut steps = vec![format!("modprobe {module}")];
     if device == "ip6tnl0" {
-        steps.push("ip link set ip6tnl0 type ip6tnl mode any".into());
+        steps.push("ip -6 tunnel change ip6tnl0 mode any".into());
     }
     steps.push(format!("ip link set {device} up"));
     if service.is_ipv4() {

@@ -4,27 +4,26 @@
 //! [published](Store::publish), which writes new tables beside the old and swaps one word. The
 //! old ones' rows are used again only after [`Store::reclaim`].
 
+mod layout;
 mod owners;
 pub mod roster;
 mod second_chance;
 mod sharing;
 mod space;
 
+pub use layout::is_tracked;
 pub use sharing::Owners;
 
 use super::{Maps, census::Census, maps};
 use crate::{
-    config::{self, Forward, HashOn},
     plane::Chains,
     snapshot::{Service, Snapshot},
 };
+use layout::{arrange, extents, histories, lay_out, mark_moves, same_slots, source_addresses};
 use maglev_packet::{
-    Address, Tables,
+    Tables,
     backend::{Id, Identity},
-    chain,
-    history::{self, Histories},
     service::{self, Directory, Flags, Listener, Settings},
-    table::Table,
     tables::Map,
 };
 use roster::Roster;
@@ -278,145 +277,5 @@ impl Store {
 impl Installed {
     fn is_of(&self, service: &Arc<Service>) -> bool {
         self.service.as_ref().is_some_and(|own| Arc::ptr_eq(own, service))
-    }
-}
-
-/// Whether this service's flows are in the flow table of direct return.
-pub fn is_tracked(config: &config::Service) -> bool {
-    config.forward.is_direct_return() && config.tracking && !config.has_second_chance()
-}
-
-/// The rows of a service's table, history, source addresses and chains.
-fn extents(settings: &Settings) -> [Range<u32>; 4] {
-    let part = |start, rows| if start == 0 { 0..0 } else { start..start + rows };
-    let [history, sources, chains] = rows(settings.table.size, settings.source_counts);
-    let Settings { table, .. } = settings;
-    [
-        table.extent(),
-        part(settings.history, history),
-        part(settings.sources, sources),
-        part(settings.chains, chains),
-    ]
-}
-
-/// How many rows a history, source addresses and chains take.
-fn rows(slots: u32, source_counts: [u16; 2]) -> [u32; 3] {
-    let sources: u32 = source_counts.map(u32::from).iter().sum();
-    [history::words(slots), sources * 2, slots * chain::WORDS_PER_SLOT as u32]
-        .map(|words| words.div_ceil(Map::Arena.words() as u32))
-}
-
-fn owners(maps: &Maps, table: Table) -> impl Iterator<Item = Id> {
-    table.owners(maps.arena(table.extent()))
-}
-
-/// Whether a flow has the same slot under both.
-fn same_slots(old: &Settings, new: &Settings) -> bool {
-    let by_source = |settings: &Settings| settings.flags.has(Flags::HASH_ON_SOURCE);
-    old.table.size == new.table.size && by_source(old) == by_source(new)
-}
-
-/// The settings for `service`, with new rows for the parts that differ from `old`.
-fn lay_out(
-    maps: &Maps,
-    space: &mut Space,
-    old: &Settings,
-    service: &Service,
-    ids: &[Id],
-) -> Settings {
-    let config = &service.config;
-    let v4_sources = config.source_addresses.iter().filter(|source| source.is_ipv4()).count();
-    let mut new = Settings {
-        flags: Flags::default()
-            .with(Flags::TRACKING, is_tracked(config))
-            .with(Flags::HASH_ON_SOURCE, config.hash_on == HashOn::Source)
-            .with(Flags::NAT, config.forward == Forward::Nat)
-            .with(Flags::PRESERVE_CLIENT, config.preserve_client),
-        table: old.table,
-        idle_timeout: config.idle_timeout.as_secs() as u32,
-        source_counts: [v4_sources, config.source_addresses.len() - v4_sources].map(|n| n as u16),
-        ..Settings::default()
-    };
-    let size = config.table_size.get();
-    let [history_rows, source_rows, chain_rows] = rows(size, new.source_counts);
-    let wanted =
-        service.slots().iter().map(|&n| ids[usize::from(n)]).chain(std::iter::repeat(Id::NONE));
-    let unchanged = old.table.size == size
-        && same_slots(old, &new)
-        && !config.has_second_chance()
-        && owners(maps, old.table).zip(wanted).all(|(old, new)| old == new);
-    if !unchanged {
-        new.table = Table::new(size, ids.len(), |rows| space.take(rows));
-    }
-    // Only a table that has changed under tracked flows needs a history.
-    if new.flags.has(Flags::TRACKING) && old.table.size != 0 {
-        new.history = match old.history {
-            start @ 1.. if same_slots(old, &new) => start,
-            _ if unchanged => 0,
-            _ => space.take(history_rows),
-        };
-    }
-    if source_rows > 0 {
-        new.sources = space.take(source_rows);
-    }
-    if config.has_second_chance() {
-        new.chains = space.take(chain_rows);
-    }
-    new
-}
-
-/// IPv4 first.
-fn source_addresses(config: &config::Service) -> Vec<Address> {
-    let mut sources = config.source_addresses.clone();
-    sources.sort();
-    sources.into_iter().map(Into::into).collect()
-}
-
-/// Marks the slots whose flows may no longer be on their owner. This comes before the new table
-/// is published, so that no packet sees a moved slot unmarked.
-fn mark_moves(maps: &Maps, old: &Settings, new: &Settings, now: u32) {
-    let Some(histories) = histories(maps, new) else { return };
-    let idle_timeout = old.idle_timeout.max(new.idle_timeout);
-    if new.history != old.history {
-        maps::fill(maps.arena(extents(new)[1].clone()), std::iter::repeat(0));
-    }
-    if !same_slots(old, new) {
-        let slots = 0..new.table.size as usize;
-        return slots.for_each(|slot| histories.moving(slot, Id::NONE, now, idle_timeout));
-    }
-    for (slot, (before, after)) in owners(maps, old.table).zip(owners(maps, new.table)).enumerate()
-    {
-        if before != after && before != Id::NONE {
-            histories.moving(slot, before, now, idle_timeout);
-        }
-    }
-}
-
-fn histories<'a>(maps: &'a Maps, settings: &Settings) -> Option<Histories<'a>> {
-    let words = maps.arena(extents(settings)[1].clone());
-    (settings.history != 0).then(|| Histories::new(words, settings.table.size))
-}
-
-/// Finds a directory, as small as will do, in which every listener has a place.
-fn arrange(
-    space: &mut Space,
-    wanted: &HashMap<Listener, Settings>,
-) -> (Directory, BTreeMap<u32, (Listener, Settings)>) {
-    let mut rows = 4 * wanted.len() as u32 + 32;
-    loop {
-        let directory = Directory { start: space.take(rows), rows };
-        let mut entries = BTreeMap::new();
-        // Services choose first, since their packets are the many.
-        let (services, addresses): (Vec<_>, Vec<_>) =
-            wanted.iter().partition(|(l, _)| l.protocol != 0);
-        let placed = services.into_iter().chain(addresses).all(|(listener, settings)| {
-            let free = directory.places(listener).find(|row| !entries.contains_key(row));
-            free.map(|row| entries.insert(row, (*listener, *settings))).is_some()
-        });
-        if placed {
-            return (directory, entries);
-        }
-        space.give_back(directory.extent());
-        rows += rows / 2;
     }
 }
