@@ -14,6 +14,8 @@ use std::{env, path::PathBuf, process::Command};
 /// Benchmarks of maglev beside its peers. Build with --release.
 #[derive(Parser)]
 enum Benchmark {
+    /// Nanoseconds a packet in the agent (needs root)
+    Agent,
     /// Real connections through changes of backends and balancers, beside HAProxy and nftables
     Churn(churn::Args),
     /// Start, reload, status, scrape and failover with 10,000 backends, and a soak (needs root)
@@ -30,6 +32,7 @@ enum Benchmark {
 
 fn main() -> anyhow::Result<()> {
     match Benchmark::parse() {
+        Benchmark::Agent => packet::agent::run(),
         Benchmark::Churn(args) => churn::run(args),
         Benchmark::Control(args) => control::run(args),
         Benchmark::Hash(args) => hash::run(args),

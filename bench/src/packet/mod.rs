@@ -4,6 +4,7 @@
 //! times in one `BPF_PROG_TEST_RUN`. The time of a program that only swaps Ethernet addresses is
 //! subtracted. Nothing is attached and nothing is sent.
 
+pub mod agent;
 mod driver;
 mod script;
 

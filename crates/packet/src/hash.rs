@@ -23,9 +23,10 @@ pub enum HashOn {
 /// The hash of a flow from `client` to `service`. Its slot is this modulo the table's size.
 ///
 /// It is XXH64, with seed 0, of the client's address, the service's address, the client's port,
-/// the service's port and the protocol number, in network byte order: 13 bytes for IPv4 and 37
-/// for IPv6. [`HashOn::Source`] takes the client's address alone. An IPv4-mapped address counts
-/// as IPv4.
+/// the service's port and the protocol number, in network byte order. An IPv6 service's address
+/// goes in as the xor of its halves, since XXH64 is much quicker below 32 bytes: that makes 29
+/// bytes for IPv6 and 13 for IPv4. [`HashOn::Source`] takes the client's address alone. An
+/// IPv4-mapped address counts as IPv4.
 pub fn flow_hash(on: HashOn, protocol: Protocol, client: SocketAddr, service: SocketAddr) -> u64 {
     let tuple = Tuple::new(protocol, client, service);
     tuple.flow_hash(on, tuple.source.family())
@@ -36,7 +37,7 @@ impl Tuple {
     pub(crate) fn flow_hash(&self, on: HashOn, family: Family) -> u64 {
         match family {
             Family::V4 => self.hash_bytes::<4, 13>(on),
-            Family::V6 => self.hash_bytes::<16, 37>(on),
+            Family::V6 => self.hash_bytes::<16, 29>(on),
         }
     }
 
@@ -44,11 +45,12 @@ impl Tuple {
     #[inline(always)]
     fn hash_bytes<const ADDRESS: usize, const ALL: usize>(&self, on: HashOn) -> u64 {
         let mut bytes = [0; ALL];
-        for (place, address) in [(0, self.source), (ADDRESS, self.destination)] {
-            let octets = [address.high.to_be_bytes(), address.low.to_be_bytes()];
-            bytes[place..][..ADDRESS].copy_from_slice(&octets.as_flattened()[16 - ADDRESS..]);
-        }
-        bytes[2 * ADDRESS..][..4].copy_from_slice(&self.ports().to_be_bytes());
+        let (client, service) = (self.source, self.destination);
+        let octets = [client.high.to_be_bytes(), client.low.to_be_bytes()];
+        bytes[..ADDRESS].copy_from_slice(&octets.as_flattened()[16 - ADDRESS..]);
+        let folded = (service.high ^ service.low).to_be_bytes();
+        bytes[ADDRESS..ALL - 5].copy_from_slice(&folded[8 - (ALL - 5 - ADDRESS)..]);
+        bytes[ALL - 5..ALL - 1].copy_from_slice(&self.ports().to_be_bytes());
         bytes[ALL - 1] = self.protocol;
         // Two calls of one function would be merged into one of unknown length, with loops.
         match on {
@@ -104,9 +106,9 @@ mod tests {
             assert_eq!(hash(HashOn::FiveTuple, client, "203.0.113.1:443"), xxh64(&v4, 0));
             assert_eq!(hash(HashOn::Source, client, "203.0.113.1:443"), xxh64(&v4[..4], 0));
         }
-        let mut v6 = [0; 37];
-        (v6[0], v6[15], v6[16], v6[31]) = (0xfd, 7, 0xfc, 1);
-        v6[32..].copy_from_slice(&v4[8..]);
+        let mut v6 = [0; 29];
+        (v6[0], v6[15], v6[16], v6[23]) = (0xfd, 7, 0xfc, 1);
+        v6[24..].copy_from_slice(&v4[8..]);
         assert_eq!(hash(HashOn::FiveTuple, "[fd00::7]:40000", "[fc00::1]:443"), xxh64(&v6, 0));
         assert_eq!(hash(HashOn::Source, "[fd00::7]:40000", "[fc00::1]:443"), xxh64(&v6[..16], 0));
     }
