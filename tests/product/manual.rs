@@ -72,7 +72,8 @@ fn every_command_parses_and_names_files_that_exist() {
             assert!(ours(path).exists(), "{line}");
         }
         for [.., name] in words.array_windows::<3>().filter(|w| w[..2] == ["maglev-bench", "--"]) {
-            assert!(read("bench/src/main.rs").contains(&format!("mod {name};")), "{line}");
+            let variant = format!("benchmark::{}", name.replace('-', ""));
+            assert!(read("bench/src/main.rs").to_lowercase().contains(&variant), "{line}");
         }
     }
     assert!(parsed > 20);
@@ -121,6 +122,30 @@ fn commands_for_a_running_balancer_and_lookups_succeed_as_written() {
         ran += 1;
     }
     assert!(ran > 10);
+}
+
+#[test]
+fn every_link_leads_somewhere() {
+    let anchor = |heading: &str| {
+        let kept = |letter: &char| letter.is_alphanumeric() || "-_".contains(*letter);
+        heading.trim().to_lowercase().replace(' ', "-").chars().filter(kept).collect::<String>()
+    };
+    let mut broken = Vec::new();
+    for (page, text) in pages() {
+        let text = prose(&text);
+        let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, section) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let text = fs::read_to_string(&target).unwrap_or_default();
+            let mut headings =
+                text.lines().filter_map(|line| Some(line.strip_prefix('#')?.trim_matches('#')));
+            if !target.exists() || !(section.is_empty() || headings.any(|h| anchor(h) == section)) {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert_eq!(broken, [""; 0]);
 }
 
 #[test]
