@@ -22,7 +22,8 @@ use std::{
 };
 
 pub const ROUTER: [u8; 6] = [2, 0, 0, 0, 0, 1];
-pub const BALANCER: [u8; 6] = [2, 0, 0, 0, 0, 2];
+/// That of the interface that a test run's frames come by.
+pub const BALANCER: [u8; 6] = [0; 6];
 pub const NEXT_HOP: [u8; 6] = [2, 0, 0, 0, 0, 3];
 /// Backend 9 is behind this VLAN.
 pub const VLAN: u16 = 7;

@@ -290,11 +290,6 @@ fn answers(table: &mut Table) {
     let pong =
         Fate::Sent(Ip::icmp(address, from.ip(), ECHO_REPLY, 0, b"").frame(ROUTER, BALANCER, 5));
     table.frame("an answer keeps its tag", ping, move |_| pong.clone());
-    table.frame(
-        "a flooded frame is not sent round again",
-        plain.frame(NEXT_HOP, ROUTER, 0),
-        |_| Fate::Dropped,
-    );
 }
 
 fn not_ours(table: &mut Table) {
@@ -349,6 +344,10 @@ fn check(place: Place) {
         let expected = expect(seen);
         assert!(fate == expected, "{about}:\n     got {fate:02x?}\nexpected {expected:02x?}");
     }
+    // TC knows whom a frame is for. XDP can only tell that it is already on its way.
+    let flooded = Ip::udp(client(V4, 1), at(V4, 1), b"x").frame(NEXT_HOP, ROUTER, 0);
+    let fate = if place == Place::Tc { Fate::Passed(flooded.clone()) } else { Fate::Dropped };
+    assert_eq!(bench.run(&flooded), Some(fate));
     let drops = bench.path.traffic().drops;
     assert_eq!(drops["fragment_out_of_order"], 2);
     assert_eq!((drops["too_big"], drops["cannot_fragment"], drops["no_backend"]), (16, 7, 8));

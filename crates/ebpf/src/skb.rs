@@ -30,6 +30,13 @@ impl Skb {
         self.context
     }
 
+    /// A card filters these out, but a veth or a tap delivers whatever a bridge floods.
+    #[inline(always)]
+    pub fn is_for_another_host(&self) -> bool {
+        const PACKET_OTHERHOST: u32 = 3;
+        field!(self.context, pkt_type) == PACKET_OTHERHOST
+    }
+
     /// Whether the verdict to forward names the interface that the frame is on.
     #[inline(always)]
     pub fn stays(&self) -> bool {

@@ -27,6 +27,9 @@ pub fn maglev_xdp(context: XdpContext) -> u32 {
 #[classifier]
 pub fn maglev_tc(context: TcContext) -> i32 {
     let mut frame = Skb::new(&context);
+    if frame.is_for_another_host() {
+        return frame.act(Verdict::Pass);
+    }
     let verdict = balance(&mut frame, &Maps);
     frame.act(verdict)
 }
