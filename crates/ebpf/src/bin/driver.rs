@@ -50,7 +50,7 @@ pub fn swap(context: XdpContext) -> u32 {
 fn drive(context: &XdpContext) -> u32 {
     if write(context).is_some() {
         // SAFETY: nothing here needs dropping.
-        let _ = unsafe { TARGET.tail_call(context, 0) };
+        unsafe { TARGET.tail_call(context, 0) };
     }
     XDP_ABORTED
 }
