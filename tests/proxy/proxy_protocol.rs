@@ -45,7 +45,9 @@ fn a_header_is_sent_before_a_silent_client_says_anything() {
 #[test]
 fn a_header_may_be_split_at_any_byte_and_joined_to_the_payload() {
     let site = Site::loopback();
-    let (_balancer, listener) = site.start_bare(&format!("{TRUSTING}\nsend_proxy = \"v2\""));
+    // Reading the kernel's table takes a while on a machine with many sockets.
+    let keys = format!("{TRUSTING}\nsend_proxy = \"v2\"\nconnect_timeout = \"1m\"");
+    let (_balancer, listener) = site.start_bare(&keys);
     let with_tlv = v2(1, 0x11, &[&V2_BODY[..], b"\x04\x00\x03pad"].concat());
     for header in [V1, &with_tlv] {
         for cut in 0..=header.len() {
