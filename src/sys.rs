@@ -3,5 +3,6 @@
 
 pub mod datagrams;
 pub mod mapping;
+pub mod memory;
 pub mod socket;
 pub mod tun;

@@ -88,6 +88,7 @@ impl Daemon {
     /// Binds and attaches everything, or takes it over from `predecessor`. Health counts from when
     /// [`run`](Self::run) is called.
     pub fn start(source: Source, predecessor: Option<&Predecessor>) -> anyhow::Result<Self> {
+        crate::sys::memory::return_freed_tables();
         let config = source.check()?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
