@@ -43,13 +43,13 @@ fn backends(service: &config::Service) -> impl Iterator<Item = IpAddr> {
 
 /// Why this host can never serve `service` as it is configured. A missing route may yet come.
 pub(super) fn obstacles(
-    netlink: &Netlink,
+    route_to: impl Fn(IpAddr) -> Result<Route, NoRoute>,
     interfaces: &Interfaces,
     service: &config::Service,
 ) -> Vec<String> {
     let mut found = Vec::new();
     for backend in backends(service) {
-        match Route::to(netlink, interfaces, backend) {
+        match route_to(backend) {
             Err(NoRoute::Unreachable) => {}
             Err(why) => found.push(format!("backend {backend}: {why}")),
             Ok(route) if service.forward == Forward::L2 && route.via.address != backend => found
@@ -118,7 +118,9 @@ pub fn examine(config: &Config) -> anyhow::Result<Findings> {
     let arriving = client_side.iter().map(|interface| interface.mtu.min(1500)).max().unwrap_or(0);
     for service in services {
         let about = |text| format!("service {:?}: {text}", service.name);
-        found.problems.extend(obstacles(&netlink, &all, service).into_iter().map(about));
+        found.problems.extend(
+            obstacles(|to| Route::to(&netlink, &all, to), &all, service).into_iter().map(about),
+        );
         let routes =
             backends(service).filter_map(|to| Some((to, Route::to(&netlink, &all, to).ok()?)));
         found.warnings.extend(

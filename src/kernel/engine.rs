@@ -132,8 +132,12 @@ impl Engine {
             self.snapshot.services.iter().map(|s| Arc::as_ptr(&s.config)).collect();
         let changed = next.services.iter().filter(|s| !current.contains(&Arc::as_ptr(&s.config)));
         for service in changed.map(|s| &s.config).filter(|config| config.forward.is_packet()) {
-            if let Some(problem) =
-                check::obstacles(&self.netlink, &self.interfaces, service).first()
+            if let Some(problem) = check::obstacles(
+                |to| self.hops.route_to(&self.netlink, &self.interfaces, to),
+                &self.interfaces,
+                service,
+            )
+            .first()
             {
                 bail!("service {:?}: {problem}", service.name);
             }
@@ -160,7 +164,9 @@ impl Engine {
             sessions: or_else(has.sessions, needs.sessions),
             session_index: or_else(has.session_index, needs.session_index),
         };
-        let arena_rows = if staged.rows() > rows { staged.rows() * 2 + SPARE_ROWS } else { rows };
+        // Growing means passing the verifier again, so it is done once for all that is coming.
+        let ample = || (staged.rows() + staged.awaited_rows()) * 2 + SPARE_ROWS;
+        let arena_rows = if staged.rows() > rows { ample() } else { rows };
         let capacity = Capacity { arena_rows, tables, ..self.capacity };
         let is_reloaded = capacity != self.capacity;
         if is_reloaded {

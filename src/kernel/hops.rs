@@ -66,6 +66,19 @@ impl Hops {
         now.difference(&before).copied().collect()
     }
 
+    /// The route to `address`. The kernel is asked only if it is no backend's yet.
+    pub fn route_to(
+        &self,
+        netlink: &Netlink,
+        interfaces: &Interfaces,
+        address: IpAddr,
+    ) -> Result<Route, NoRoute> {
+        self.routes
+            .get(&address)
+            .cloned()
+            .unwrap_or_else(|| Route::to(netlink, interfaces, address))
+    }
+
     fn next_hops(&self) -> impl Iterator<Item = Neighbour> {
         self.routes.values().flatten().map(|route| route.via)
     }

@@ -24,6 +24,7 @@ use maglev_packet::{
     Tables,
     backend::{Id, Identity},
     service::{self, Directory, Flags, Listener, Settings},
+    table::Table,
     tables::Map,
 };
 use roster::Roster;
@@ -74,6 +75,16 @@ impl Staged {
     /// The rows that the arena must have.
     pub fn rows(&self) -> u32 {
         self.space.end()
+    }
+
+    /// The rows that services which have no table yet will want once their checks are in.
+    pub fn awaited_rows(&self) -> u32 {
+        let waiting = self.services.values().filter(|installed| installed.settings.table.size == 0);
+        let rows = waiting.filter_map(|Installed { service, ids, .. }| {
+            let size = service.as_ref()?.config.table_size.get();
+            Some(Table::new(size, ids.len(), |_| 0).extent().end)
+        });
+        rows.sum()
     }
 }
 
