@@ -123,7 +123,7 @@ fn uploads_are_whole_with_each_offload_on_or_off() {
             site.host().sh(&format!("ethtool -K eth0 {balancer}"));
             site.assert_carries(2 << 20);
         }
-        assert!(site.lab.client.counter("TcpRetransSegs") < 150, "{forward}");
+        site.assert_little_was_lost();
         for host in [&site.lab.client, &site.lab.backends[0]] {
             assert_eq!(host.counter("TcpInCsumErrors"), 0, "{forward}");
         }

@@ -133,6 +133,16 @@ impl Site {
         (stream, identity)
     }
 
+    /// A fault in offloads loses nearly every large segment. Reordering between two busy cores
+    /// makes the client resend some that were not lost, which the backend reports as duplicates.
+    #[track_caller]
+    pub fn assert_little_was_lost(&self) {
+        let names = ["TcpOutSegs", "TcpRetransSegs", "TcpExtTCPDSACKRecvSegs"];
+        let [sent, resent, duplicates] = names.map(|name| self.lab.client.counter(name));
+        let lost = resent.saturating_sub(duplicates);
+        assert!(lost * 20 < sent, "{} lost {lost} segments of {sent}", self.forward);
+    }
+
     /// Sends TCP and UDP both ways in both families, and checks whom the backends see.
     #[track_caller]
     pub fn assert_carries(&self, bytes: usize) {

@@ -24,8 +24,7 @@ fn every_family_flows_both_ways_in_well_formed_packets(forward: &'static str, ho
         balancer.reload(&site.config(&site.services(mixed)));
         site.assert_carries(4 << 20);
     }
-    // Tail-loss probes on a busy machine resend a few; a fault in offloads resends hundreds.
-    assert!(site.lab.client.counter("TcpRetransSegs") < 100);
+    site.assert_little_was_lost();
 
     // Without offloads, what is captured is what a wire would carry.
     site.host().sh("ethtool -K eth0 tx off tso off gso off");
