@@ -12,6 +12,7 @@ mod fleet;
 pub mod health;
 pub mod kernel;
 pub mod metrics;
+mod net;
 pub mod plane;
 pub mod proxy;
 pub mod snapshot;

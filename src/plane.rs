@@ -14,8 +14,8 @@ pub trait DataPlane: Send + Sync {
     /// Called for every snapshot, so the cost should follow the services whose `Arc` changed.
     fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>>;
 
-    /// Reads the counters.
-    fn traffic(&self) -> Traffic;
+    /// Reads the counters: of every service, or `only` of the one with that name.
+    fn traffic(&self, only: Option<&str>) -> Traffic;
 
     /// Takes no more flows. The daemon exits once `is_idle`, or at its deadline.
     fn stop(&self);

@@ -1,7 +1,8 @@
 //! A backend to try things on, which says who it is and whom it sees.
 
+use crate::{config::Protocol, net};
 use axum::{Router, extract::ConnectInfo, serve::ListenerExt};
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 use std::{io, net::SocketAddr};
 use tokio::{
     io::AsyncWriteExt,
@@ -31,8 +32,8 @@ pub struct TestBackend {
 
 impl TestBackend {
     pub fn bind(address: SocketAddr, name: Option<String>, mode: Mode) -> io::Result<Self> {
-        let kind = if mode == Mode::Udp { Type::DGRAM } else { Type::STREAM };
-        let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+        let protocol = if mode == Mode::Udp { Protocol::Udp } else { Protocol::Tcp };
+        let socket = net::socket(address, protocol)?;
         socket.set_reuse_address(mode != Mode::Udp)?;
         socket.bind(&address.into())?;
         if mode != Mode::Udp {

@@ -76,9 +76,7 @@ impl Explanation {
         };
         let walk = service.table.iter().flat_map(|table| table.walk(hash));
         let passed_over = walk.take_while(|&index| !service.backends[index].serving).map(stop);
-        let allowed = config.proxy.allow.as_ref().is_none_or(|networks| {
-            networks.iter().any(|network| network.contains(&client.ip().to_canonical()))
-        });
+        let allowed = config.proxy.allows(client.ip().to_canonical());
         let mut candidates = service.candidates(client, to).filter(|_| allowed).map(stop);
         let remarks = [
             (!allowed, "the client is not in the service's `allow` list"),
@@ -136,7 +134,7 @@ fn destination(
     if !listen.ip().is_unspecified() {
         return Ok(listen);
     }
-    let ip = crate::health::source_towards(query.client).with_context(|| {
+    let ip = crate::net::source_towards(query.client).with_context(|| {
         format!("the service listens on {text}: say with `to` which address the client uses")
     })?;
     notes.push(format!("supposing that the client connects to {ip}; give `to` if it does not"));

@@ -160,7 +160,7 @@ impl Status {
         let view = daemon.view();
         let only = only.map(|name| super::explain::find(&view.snapshot, name)).transpose()?;
         let wanted = |name: &Name| only.is_none_or(|only| only.config.name == *name);
-        let traffic = daemon.traffic();
+        let traffic = daemon.traffic(only.map(|only| &*only.config.name));
         // A service that has changed its forward mode has flows in both planes for a while.
         let mut by_service: HashMap<_, Vec<_>> = HashMap::new();
         for report in &traffic.services {
@@ -196,8 +196,7 @@ impl Status {
 impl ServiceStatus {
     fn new(service: &Service, roster: &Roster, reports: &[&ServiceTraffic]) -> Self {
         let config = &service.config;
-        // Under second chance, an entry may name a backend that only passes the flow on.
-        let counts_flows = config.tracking && !config.has_second_chance();
+        let counts_flows = config.counts_flows();
         let zero = Counters { live_flows: counts_flows.then_some(0), ..Counters::default() };
         let (mut traffic, mut drops) = (zero, Drops::new());
         let mut by_address = BTreeMap::new();

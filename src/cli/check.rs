@@ -2,15 +2,14 @@
 
 use super::output::count;
 use crate::{
-    config::{Config, Service, Target},
+    config::{Config, Protocol, Service},
     control::Control,
     daemon::state,
     dns,
     fleet::routes,
-    health, kernel,
+    kernel, net,
 };
 use anyhow::ensure;
-use socket2::{Domain, Socket, Type};
 use std::{
     collections::BTreeSet,
     io::{self, ErrorKind, Write},
@@ -60,10 +59,9 @@ fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
         let about = |problem| format!("service {:?}: {problem}", service.name);
         problems.extend(listener_problem(service).map(about));
     }
-    let targets = config.services.iter().flat_map(|s| &s.backends).map(|b| &b.target);
-    let ips: BTreeSet<_> = targets.filter_map(Target::address).map(|a| a.ip()).collect();
+    let ips: BTreeSet<_> = config.services.iter().flat_map(|s| s.listed_hosts()).collect();
     for ip in ips {
-        if let Err(error) = health::source_towards(SocketAddr::new(ip, 9)) {
+        if let Err(error) = net::source_towards(SocketAddr::new(ip, 9)) {
             problems.push(format!("backend {ip} cannot be reached: {error}: add a route to it"));
         }
     }
@@ -95,7 +93,7 @@ fn listener_problem(service: &Service) -> Option<String> {
     let listen = service.listen;
     // A TCP socket that never listens takes no traffic from anyone.
     let bind = || {
-        let socket = Socket::new(Domain::for_address(listen), Type::STREAM, None)?;
+        let socket = net::socket(listen, Protocol::Tcp)?;
         socket.set_reuse_address(true)?;
         socket.bind(&listen.into())
     };

@@ -79,6 +79,11 @@ impl Backend {
 }
 
 impl Service {
+    /// The IP address of each backend that the file lists by address.
+    pub fn listed_hosts(&self) -> impl Iterator<Item = IpAddr> {
+        self.backends.iter().filter_map(|backend| Some(backend.target.address()?.ip()))
+    }
+
     /// Reads a backend's address as this service needs it.
     pub fn target(&self, text: &str) -> Result<Target, String> {
         let (host, port) = split_port(text)?;

@@ -16,7 +16,7 @@ pub use backend::{Backend, Target, unbracket};
 pub use fleet::Fleet;
 pub use health::{Check, Health, Http, Passive, Trust};
 pub use maglev_packet::{HashOn, Protocol};
-pub use proxy::{Proxy, ProxyOptions, ProxyProtocol};
+pub use proxy::{Proxy, ProxyOptions, ProxyProtocol, network};
 pub use reader::Keyword;
 pub use service::{Algorithm, Forward, OnDown, Service};
 

@@ -57,6 +57,10 @@ pub struct ProxyOptions {
 }
 
 impl ProxyOptions {
+    pub fn allows(&self, client: IpAddr) -> bool {
+        self.allow.as_ref().is_none_or(|networks| networks.iter().any(|net| net.contains(&client)))
+    }
+
     pub(super) fn read(s: &mut Section, protocol: Protocol, algorithm: Algorithm) -> Result<Self> {
         let options = Self {
             connect_timeout: s
@@ -64,8 +68,10 @@ impl ProxyOptions {
                 .unwrap_or(5 * SECOND),
             retries: s.get("retries", |v| v.number(0..=100))?.unwrap_or(3),
             send_proxy: s.get("send_proxy", Value::keyword)?,
-            accept_proxy: s.get("accept_proxy", |v| v.list(network))?.unwrap_or_default(),
-            allow: s.get("allow", |v| v.list(network))?,
+            accept_proxy: s
+                .get("accept_proxy", |v| v.list(|v| v.parsed(network)))?
+                .unwrap_or_default(),
+            allow: s.get("allow", |v| v.list(|v| v.parsed(network)))?,
             slow_start: s.get("slow_start", |v| v.duration(MILLISECOND..=DAY))?,
             load_bound: s.get("load_bound", load_bound)?,
             max_connections: s.get("max_connections", |v| v.number(1..=u32::MAX))?,
@@ -91,18 +97,17 @@ fn load_bound(value: Value) -> Result<f64> {
         .ok_or_else(|| value.fault("must be from 1 to 100; 1.25 is usual"))
 }
 
-fn network(value: Value) -> Result<IpNet> {
-    value.parsed(|text| {
-        let network: IpNet = text
-            .parse()
-            .or_else(|_| text.parse().map(|ip: IpAddr| ip.to_canonical().into()))
-            .map_err(|_| format!("{text:?} is not a network, such as \"10.0.0.0/8\""))?;
-        if network != network.trunc() {
-            let (whole, host) = (network.trunc(), network.addr());
-            return Err(format!("write \"{whole}\" for the network, or \"{host}\" for one host"));
-        }
-        Ok(network)
-    })
+/// Reads a network, or one host. One with host bits set could mean either, and is refused.
+pub fn network(text: &str) -> std::result::Result<IpNet, String> {
+    let network: IpNet = text
+        .parse()
+        .or_else(|_| text.parse().map(|ip: IpAddr| ip.to_canonical().into()))
+        .map_err(|_| format!("{text:?} is not a network, such as \"10.0.0.0/8\""))?;
+    if network != network.trunc() {
+        let (whole, host) = (network.trunc(), network.addr());
+        return Err(format!("write \"{whole}\" for the network, or \"{host}\" for one host"));
+    }
+    Ok(network)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -52,6 +52,17 @@ impl Service {
         self.second_chance && self.protocol == Protocol::Tcp
     }
 
+    /// Whether a data plane keeps an entry for each flow. Under second chance, an entry could name
+    /// a backend that only passes the flow on.
+    pub fn counts_flows(&self) -> bool {
+        self.tracking && !self.has_second_chance()
+    }
+
+    /// Whether its flows are in the flow table of direct return.
+    pub fn uses_flow_table(&self) -> bool {
+        self.forward.is_direct_return() && self.counts_flows()
+    }
+
     pub(super) fn read(s: &mut Section) -> Result<Self> {
         let name = s.require("name", |v| v.parsed(super::name))?;
         let listen = s.require("listen", |v| v.parsed(listen_address))?;

@@ -121,10 +121,10 @@ fn moves(old: &Service, new: &Service) -> (Vec<Move>, bool) {
     let key = |s: &Service| (s.config.hash_on, s.config.listen, s.config.protocol, s.slots().len());
     let exact = key(old) == key(new) && !old.slots().is_empty();
     let renumbered = new.renumber(old);
-    let stays = |from: u16, to: u16| match from {
-        REFUSED => to == REFUSED,
-        _ => to != REFUSED && renumbered[usize::from(from)] == to,
-    };
+    // Whoever has no successor gets an index that no backend has, and a refusal stays one.
+    let successors = renumbered.iter().map(|&index| index.min(REFUSED - 1));
+    let successors: Vec<_> = successors.chain([REFUSED]).collect();
+    let stays = |from: u16, to| successors[usize::from(from).min(renumbered.len())] == to;
     let mut random = fastrand::Rng::with_seed(0);
     let sample = |_| {
         let client = SocketAddr::from((Ipv4Addr::from(random.u32(..)), random.u16(..)));
@@ -139,10 +139,13 @@ fn moves(old: &Service, new: &Service) -> (Vec<Move>, bool) {
     } else {
         (SAMPLES, Either::Right((0..SAMPLES).map(sample)))
     };
-    let mut moved = Vec::new();
-    flows
-        .filter(|&(from, to)| !stays(from, to))
-        .for_each(|(from, to)| moved.push(u32::from(from) << 16 | u32::from(to)));
+    // Which flows move is too random for a branch: each is written, and only those are kept.
+    let (mut moved, mut len) = (vec![0; total], 0);
+    flows.for_each(|(from, to)| {
+        moved[len] = u32::from(from) << 16 | u32::from(to);
+        len += usize::from(!stays(from, to));
+    });
+    moved.truncate(len);
     moved.sort_unstable();
     let name = |service: &Service, index: u32| {
         service.backends.get(index as usize).map(|backend| backend.name.clone())

@@ -1,6 +1,6 @@
 //! What other threads hold of a running daemon: its latest state, and a way to ask for changes.
 
-use super::{Event, planes::Planes};
+use super::{Event, Happening, planes::Planes};
 use crate::{
     config::{Config, Name, Source},
     control::{Answer, Command, Control, Overrides, Plan, Roster},
@@ -12,7 +12,6 @@ use crate::{
 };
 use anyhow::{Context, anyhow};
 use arc_swap::ArcSwap;
-use serde::{Deserialize, Serialize};
 use std::{
     collections::VecDeque,
     net::SocketAddr,
@@ -44,15 +43,6 @@ pub struct View {
     pub history: VecDeque<Arc<Happening>>,
 }
 
-/// One line of the daemon's recent history.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Happening {
-    /// RFC 3339, in UTC.
-    pub time: String,
-    pub warning: bool,
-    pub text: String,
-}
-
 /// A checked config, with answers for the DNS names that it brings in.
 pub(super) struct Loaded {
     pub source: Source,
@@ -80,8 +70,8 @@ impl Handle {
     }
 
     /// Reads the data planes' counters, which may block briefly.
-    pub fn traffic(&self) -> Traffic {
-        self.planes.traffic()
+    pub fn traffic(&self, only: Option<&str>) -> Traffic {
+        self.planes.traffic(only)
     }
 
     pub fn packet_path(&self) -> &crate::kernel::PacketPath {

@@ -3,14 +3,17 @@
 
 mod fleet;
 mod handle;
+mod journal;
 mod planes;
 mod reloadable;
+mod shutdown;
 mod signals;
 pub mod state;
 mod upgrade;
 mod work;
 
-pub use handle::{Handle, Happening, View};
+pub use handle::{Handle, View};
+pub use journal::Happening;
 
 use crate::{
     admin,
@@ -45,7 +48,6 @@ const RETRY: Duration = Duration::from_secs(1);
 const IDLE_POLL: Duration = Duration::from_millis(20);
 /// The most events between two publications, so that a flood cannot hold a change back.
 const BATCH: usize = 4096;
-const HISTORY: usize = 100;
 
 enum Event {
     Probed(ProbeId, Outcome),
@@ -172,15 +174,6 @@ impl Daemon {
         self.exit();
     }
 
-    fn exit(self) {
-        // Requests that nobody will take up get their refusals.
-        drop(self.inbox);
-        self.runtime.block_on(self.listeners.finish());
-        // The runtime's tasks hold the handle, and the data planes end with its last holder.
-        self.runtime.shutdown_timeout(Duration::from_secs(1));
-        tracing::info!("stopped");
-    }
-
     /// How long there is nothing to do unless an event comes.
     fn patience(&self) -> Duration {
         if self.stop_by.is_some() {
@@ -249,7 +242,8 @@ impl Daemon {
     fn adopt(&mut self, mut next: Control) -> anyhow::Result<()> {
         ensure!(!self.view.stopping, "the balancer is shutting down");
         if let Some(snapshot) = next.publish(Instant::now()) {
-            self.handle.planes.switch(self.control.snapshot(), &snapshot)?;
+            let listening = || self.work.begin(&next);
+            self.handle.planes.switch(self.control.snapshot(), &snapshot, listening)?;
         }
         self.control = next;
         self.view_changed = true;
@@ -322,66 +316,6 @@ impl Daemon {
             (self.control.is_settled() && !self.fleet.is_consulting(), Instant::now());
         let due = self.settling.extract_if(.., |(by, _)| settled || *by <= now);
         due.for_each(|(_, reply)| reply());
-    }
-
-    /// Withdraws the routes first. A second call ends the daemon at once.
-    fn stop(&mut self, now: Instant) {
-        if self.view.stopping {
-            self.close();
-            self.stop_by = Some(now);
-            return;
-        }
-        let announced = self.view.announcements.as_ref().is_some_and(|a| !a.addresses.is_empty());
-        let delay = self.control.snapshot().config.fleet.withdraw_delay;
-        self.close_at = Some(if announced { now + delay } else { now });
-        (self.view.ready, self.view.stopping, self.view_changed) = (false, true, true);
-        self.follow_routes();
-        notify(NotifyState::Stopping);
-    }
-
-    fn close(&mut self) {
-        if self.close_at.take().is_none() {
-            return;
-        }
-        let grace = self.control.snapshot().config.proxy.shutdown_timeout;
-        self.stop_by = Some(Instant::now() + grace);
-        let grace = humantime::format_duration(grace);
-        self.note(false, format!("stopping: open connections have {grace} to end"));
-        self.show();
-        self.handle.planes.stop();
-    }
-
-    fn note_reload(&mut self, result: &anyhow::Result<()>) {
-        metrics::reloaded(result.is_ok());
-        self.view.reload_error = result.as_ref().err().map(|error| format!("{error:#}"));
-        match &self.view.reload_error {
-            Some(error) => self.note(true, format!("reload refused, nothing changed: {error}")),
-            None => {
-                self.note(false, "reloaded".into());
-                self.note_overrides();
-            }
-        }
-    }
-
-    fn note_overrides(&self) {
-        for (service, backend, change) in self.control.overrides().iter() {
-            tracing::info!("service {service:?}: backend {backend:?} is overridden: {change}");
-        }
-    }
-
-    /// Logs a line, and keeps it for `status`.
-    fn note(&mut self, warning: bool, text: String) {
-        if warning {
-            tracing::warn!("{text}");
-        } else {
-            tracing::info!("{text}");
-        }
-        if self.view.history.len() == HISTORY {
-            self.view.history.pop_front();
-        }
-        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        self.view.history.push_back(Arc::new(Happening { time, warning, text }));
-        self.view_changed = true;
     }
 }
 

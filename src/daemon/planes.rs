@@ -10,8 +10,6 @@ use crate::{
 use std::sync::Arc;
 
 pub struct Planes {
-    /// In the order in which they commit: the one whose commit can fail comes first.
-    all: Vec<Arc<dyn DataPlane>>,
     pub packet_path: Arc<PacketPath>,
     pub proxy: Arc<Proxy>,
 }
@@ -20,13 +18,25 @@ impl Planes {
     pub fn start(config: &Config, feedback: Feedback) -> anyhow::Result<Self> {
         let proxy = Arc::new(Proxy::start(&config.proxy, feedback)?);
         let packet_path = Arc::new(PacketPath::default());
-        Ok(Self { all: vec![packet_path.clone(), proxy.clone()], packet_path, proxy })
+        Ok(Self { packet_path, proxy })
     }
 
-    /// Makes `next` live in every plane, or leaves them all serving `current`.
-    pub fn switch(&self, current: &Arc<Snapshot>, next: &Arc<Snapshot>) -> anyhow::Result<()> {
-        let commits: Vec<_> = self.all.iter().map(|p| p.prepare(next)).collect::<Result<_, _>>()?;
-        let result = commits.into_iter().try_for_each(|commit| commit());
+    fn all(&self) -> impl Iterator<Item = &dyn DataPlane> {
+        [&*self.packet_path as &dyn DataPlane, &*self.proxy].into_iter()
+    }
+
+    /// Makes `next` live in every plane, or leaves them all serving `current`. It calls `listening`
+    /// once the proxy's listeners are bound.
+    pub fn switch(
+        &self,
+        current: &Arc<Snapshot>,
+        next: &Arc<Snapshot>,
+        listening: impl FnOnce(),
+    ) -> anyhow::Result<()> {
+        let proxy = self.proxy.prepare(next)?;
+        listening();
+        // The commit that can fail comes first.
+        let result = self.packet_path.prepare(next)?().and_then(|()| proxy());
         if result.is_err()
             && let Err(error) = self.update(current)
         {
@@ -38,13 +48,13 @@ impl Planes {
     /// Gives `next` to every plane that will take it: one's trouble must not keep a dead backend
     /// in the other.
     pub fn update(&self, next: &Arc<Snapshot>) -> anyhow::Result<()> {
-        let results: Vec<_> = self.all.iter().map(|plane| plane.prepare(next)?()).collect();
+        let results: Vec<_> = self.all().map(|plane| plane.prepare(next)?()).collect();
         results.into_iter().collect()
     }
 
-    pub fn traffic(&self) -> Traffic {
+    pub fn traffic(&self, only: Option<&str>) -> Traffic {
         let mut all = Traffic::default();
-        for traffic in self.all.iter().map(|plane| plane.traffic()) {
+        for traffic in self.all().map(|plane| plane.traffic(only)) {
             all.services.extend(traffic.services);
             add_drops(&mut all.drops, &traffic.drops);
             all.flow_table = all.flow_table.or(traffic.flow_table);
@@ -53,18 +63,18 @@ impl Planes {
     }
 
     pub fn stop(&self) {
-        self.all.iter().for_each(|plane| plane.stop());
+        self.all().for_each(|plane| plane.stop());
     }
 
     pub fn lend(&self) {
-        self.all.iter().for_each(|plane| plane.lend());
+        self.all().for_each(|plane| plane.lend());
     }
 
     pub fn reclaim(&self) {
-        self.all.iter().for_each(|plane| plane.reclaim());
+        self.all().for_each(|plane| plane.reclaim());
     }
 
     pub fn are_idle(&self) -> bool {
-        self.all.iter().all(|plane| plane.is_idle())
+        self.all().all(|plane| plane.is_idle())
     }
 }

@@ -3,7 +3,7 @@
 use super::Event;
 use crate::{
     config::Name,
-    control::{Control, ProbeId},
+    control::{Control, Probe, ProbeId},
     dns,
     health::Prober,
     kernel::Steering,
@@ -38,17 +38,29 @@ impl Work {
         }
     }
 
+    /// At a start, lets the probes that need no packet path run while that is being loaded. It
+    /// comes after the proxy has bound its listeners, since a backend may be one of them.
+    pub fn begin(&mut self, control: &Control) {
+        if self.version == 0 {
+            self.keep_probes(control.probes().filter(|(_, probe)| probe.via.is_none()));
+        }
+    }
+
+    fn keep_probes<'a>(&mut self, wanted: impl Iterator<Item = (ProbeId, &'a Arc<Probe>)>) {
+        self.probes.keep(wanted, |&id, probe| {
+            let (prober, probe, events) = (self.prober.clone(), probe.clone(), self.events.clone());
+            // A send fails only once the daemon is gone, and its tasks with it.
+            let report = move |outcome| drop(events.send(Event::Probed(id, outcome)));
+            self.runtime.spawn(async move { prober.watch(&probe, report).await })
+        });
+    }
+
     /// Returns whether there was anything to catch up with.
     pub fn follow(&mut self, control: &Control) -> bool {
         if std::mem::replace(&mut self.version, control.work_version()) == self.version {
             return false;
         }
-        // A send fails only once the daemon is gone, and its tasks with it.
-        self.probes.keep(control.probes(), |&id, probe| {
-            let (prober, probe, events) = (self.prober.clone(), probe.clone(), self.events.clone());
-            let report = move |outcome| drop(events.send(Event::Probed(id, outcome)));
-            self.runtime.spawn(async move { prober.watch(&probe, report).await })
-        });
+        self.keep_probes(control.probes());
         let servers = &control.snapshot().config.name_servers;
         let hosts = control.hosts().map(|host| ((host.clone(), servers.clone()), ()));
         self.lookups.keep(hosts, |key, ()| {

@@ -4,18 +4,14 @@ mod http;
 mod socket;
 mod tls;
 
-pub use socket::source_towards;
-
 use crate::{
     config::{Check, Protocol, limits::CHECK_BYTES},
     control::{Outcome, Probe},
     kernel::Steering,
+    net::Shortage,
 };
 use anyhow::{Context, bail, ensure};
-use rustix::{
-    io::Errno,
-    process::{Resource, getrlimit},
-};
+use rustix::process::{Resource, getrlimit};
 use std::{io, sync::Arc, time::Duration};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -67,18 +63,10 @@ fn timed_out(limit: Duration) -> Outcome {
 }
 
 fn judge(result: anyhow::Result<()>) -> Outcome {
-    const SHORTAGES: [Errno; 6] = [
-        Errno::MFILE,
-        Errno::NFILE,
-        Errno::NOBUFS,
-        Errno::NOMEM,
-        Errno::ADDRNOTAVAIL,
-        Errno::ADDRINUSE,
-    ];
     let Err(error) = result else { return Outcome::Passed };
-    match error.downcast_ref::<io::Error>().and_then(Errno::from_io_error) {
-        Some(errno) if SHORTAGES.contains(&errno) => Outcome::NotRun(format!("{error:#}")),
-        _ => Outcome::Failed(format!("{error:#}")),
+    match error.downcast_ref::<io::Error>().and_then(Shortage::of) {
+        Some(_) => Outcome::NotRun(format!("{error:#}")),
+        None => Outcome::Failed(format!("{error:#}")),
     }
 }
 
@@ -151,6 +139,7 @@ impl<'a> Reply<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use rustix::io::Errno;
 
     #[test]
     fn waits_spread_over_the_jitter_on_both_sides_of_the_interval() {
@@ -164,8 +153,9 @@ mod tests {
     #[test]
     fn this_hosts_shortages_are_not_blamed_on_the_backend() {
         let outcome = |errno| judge(Err(io::Error::from(errno)).context("cannot send"));
-        assert!(matches!(outcome(Errno::MFILE), Outcome::NotRun(_)));
-        assert!(matches!(outcome(Errno::ADDRNOTAVAIL), Outcome::NotRun(_)));
+        for shortage in [Errno::MFILE, Errno::ADDRNOTAVAIL, Errno::AGAIN] {
+            assert!(matches!(outcome(shortage), Outcome::NotRun(_)));
+        }
         assert!(matches!(outcome(Errno::CONNREFUSED), Outcome::Failed(_)));
     }
 }

@@ -5,11 +5,8 @@ use crate::{
     control::Probe,
     kernel::{Steered, Steering},
 };
-use socket2::{Domain, Socket, Type};
-use std::{
-    io,
-    net::{IpAddr, SocketAddr},
-};
+use socket2::Socket;
+use std::{io, net::SocketAddr};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpSocket, TcpStream, UdpSocket},
@@ -28,9 +25,7 @@ pub fn open(
     {
         return Ok((socket, to, Some(steered)));
     }
-    let kind = if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
-    let socket = Socket::new(Domain::for_address(probe.address), kind.nonblocking(), None)?;
-    Ok((socket, probe.address, None))
+    Ok((crate::net::socket(probe.address, protocol)?, probe.address, None))
 }
 
 pub async fn tcp(probe: &Probe, socket: Socket, address: SocketAddr) -> io::Result<TcpStream> {
@@ -48,13 +43,6 @@ pub async fn tcp(probe: &Probe, socket: Socket, address: SocketAddr) -> io::Resu
 pub fn udp(socket: Socket, address: SocketAddr) -> io::Result<UdpSocket> {
     socket.connect(&address.into())?;
     UdpSocket::from_std(socket.into())
-}
-
-/// The address that this host's routes give its packets to `peer`. Nothing is sent.
-pub fn source_towards(peer: SocketAddr) -> io::Result<IpAddr> {
-    let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None)?;
-    socket.connect(&peer.into())?;
-    Ok(std::net::UdpSocket::from(socket).local_addr()?.ip())
 }
 
 /// The PROXY header that says a connection is the balancer's own, and has no client.

@@ -8,6 +8,7 @@ use super::{
     },
     programs,
 };
+use crate::config::network;
 use anyhow::Context;
 use aya::{
     Ebpf, EbpfLoader,
@@ -33,11 +34,6 @@ pub struct Settings {
     /// Service addresses [default: those on lo, loopback aside, as they come and go]
     #[arg(long = "service", value_name = "CIDR", num_args = 1.., value_parser = network)]
     pub services: Vec<IpNet>,
-}
-
-fn network(text: &str) -> Result<IpNet, &'static str> {
-    let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-    network.map_err(|_| "expected an address, or a network such as 10.0.0.0/24")
 }
 
 pub struct Agent {

@@ -139,14 +139,13 @@ fn refusal(interface: &Interface, place: Place, error: &std::io::Error) -> anyho
     anyhow::anyhow!("{name} ({kind}) refused {what}: {error}: {mend}")
 }
 
+pub fn xdp_is_taken(Interface { name, .. }: &Interface, program: u32) -> String {
+    format!("{name} already has XDP program {program}: remove it, or set hook = \"tc\"")
+}
+
 fn check_xdp_is_free(pins: &Pins, interface: &Interface) -> anyhow::Result<()> {
     match interface.xdp {
-        Some(id) if ours(pins, XDP, id).is_none() => {
-            bail!(
-                "{} already has XDP program {id}: remove it, or set hook = \"tc\"",
-                interface.name
-            )
-        }
+        Some(id) if ours(pins, XDP, id).is_none() => bail!(xdp_is_taken(interface, id)),
         _ => Ok(()),
     }
 }

@@ -1,7 +1,7 @@
 //! What a backend must be given, service by service, as shell commands.
 
 use super::host::{Interfaces, netlink::Netlink, routes::Route};
-use crate::config::{Config, Forward, Keyword, Service, Target};
+use crate::config::{Config, Forward, Keyword, Service};
 use maglev_packet::tunnel::GUE_PORT;
 use std::{collections::BTreeSet, fmt::Write, net::IpAddr};
 
@@ -11,12 +11,7 @@ pub fn backend_setup(config: &Config) -> anyhow::Result<String> {
     let interfaces = Interfaces::read(&netlink)?;
     let mut text = String::new();
     for service in &config.services {
-        let backends: BTreeSet<_> = service
-            .backends
-            .iter()
-            .filter_map(|b| Target::address(&b.target))
-            .map(|a| a.ip())
-            .collect();
+        let backends: BTreeSet<_> = service.listed_hosts().collect();
         let routed = backends.iter().filter_map(|&to| Route::to(&netlink, &interfaces, to).ok());
         let mut senders: BTreeSet<_> = routed.map(|route| route.source).collect();
         senders.extend(&service.source_addresses);

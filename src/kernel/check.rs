@@ -2,6 +2,7 @@
 
 use super::{
     attach,
+    hops::{Hops, Surveyed},
     host::{
         self, Interface, Interfaces, announce,
         hooks::Place,
@@ -11,7 +12,7 @@ use super::{
     pins, programs,
     store::roster,
 };
-use crate::config::{self, Config, Forward, Keyword, Target};
+use crate::config::{self, Config, Forward, Keyword};
 use anyhow::ensure;
 use maglev_packet::{Address, chain, nat};
 use std::{collections::BTreeSet, net::IpAddr};
@@ -37,22 +38,18 @@ pub(super) fn interfaces(config: &config::Packet, interfaces: &Interfaces) -> an
     Ok(())
 }
 
-fn backends(service: &config::Service) -> impl Iterator<Item = IpAddr> {
-    service.backends.iter().filter_map(|backend| Target::address(&backend.target)).map(|a| a.ip())
-}
-
 /// Why this host can never serve `service` as it is configured. A missing route may yet come.
 pub(super) fn obstacles(
-    route_to: impl Fn(IpAddr) -> Result<Route, NoRoute>,
-    interfaces: &Interfaces,
     service: &config::Service,
+    routes: &[Surveyed],
+    interfaces: &Interfaces,
 ) -> Vec<String> {
     let mut found = Vec::new();
-    for backend in backends(service) {
-        match route_to(backend) {
+    for (backend, route) in routes {
+        match route {
             Err(NoRoute::Unreachable) => {}
             Err(why) => found.push(format!("backend {backend}: {why}")),
-            Ok(route) if service.forward == Forward::L2 && route.via.address != backend => found
+            Ok(route) if service.forward == Forward::L2 && route.via.address != *backend => found
                 .push(format!(
                     "backend {backend} is behind the router {}, and forward = \"l2\" reaches only \
                  neighbours: use a tunnel",
@@ -116,18 +113,16 @@ pub fn examine(config: &Config) -> anyhow::Result<Findings> {
     }
     // Clients on the Internet send no more than 1,500 bytes, however large the frames here.
     let arriving = client_side.iter().map(|interface| interface.mtu.min(1500)).max().unwrap_or(0);
+    let mut hops = Hops::default();
     for service in services {
         let about = |text| format!("service {:?}: {text}", service.name);
-        found.problems.extend(
-            obstacles(|to| Route::to(&netlink, &all, to), &all, service).into_iter().map(about),
-        );
-        let routes =
-            backends(service).filter_map(|to| Some((to, Route::to(&netlink, &all, to).ok()?)));
-        found.warnings.extend(
-            routes
-                .filter_map(|(to, route)| headroom(service, &all, to, &route, arriving))
-                .map(about),
-        );
+        let routes = hops.survey(&netlink, &all, service);
+        found.problems.extend(obstacles(service, &routes, &all).into_iter().map(about));
+        for (to, route) in routes {
+            let warning =
+                route.ok().and_then(|route| headroom(service, &all, to, &route, arriving));
+            found.warnings.extend(warning.map(about));
+        }
     }
     Ok(found)
 }
@@ -157,9 +152,7 @@ fn xdp(config: &config::Packet, interface: &Interface, found: &mut Findings) {
     };
     if let Some(id) = interface.xdp.filter(|&id| config.hook == config::Hook::Xdp && is_foreign(id))
     {
-        found.problems.insert(format!(
-            "{name} already has XDP program {id}: remove it, or set hook = \"tc\""
-        ));
+        found.problems.insert(attach::xdp_is_taken(interface, id));
     }
 }
 

@@ -13,10 +13,11 @@ use super::{
     maps,
     pins::Pins,
     programs::{self, Pinned, Programs},
+    report::Cast,
     store::{self, Store},
 };
 use crate::{
-    config::{self, Forward, Hook},
+    config::{self, Hook},
     snapshot::Snapshot,
 };
 use anyhow::bail;
@@ -24,7 +25,11 @@ use maglev_packet::{
     Tables,
     tables::{Map, Sizes},
 };
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
 /// Spare rows of the arena, 4 MiB: enough for the first changes of a few services.
 const SPARE_ROWS: u32 = 1 << 16;
@@ -100,6 +105,10 @@ impl Engine {
         &self.programs.maps
     }
 
+    pub fn cast(&self, only: Option<&str>) -> Cast {
+        Cast::new(&self.store, self.maps(), &self.snapshot, only)
+    }
+
     /// Entries do not say enough to be moved to a table of another size, so a new `flows` waits
     /// for a start at which no flow would be lost.
     fn resize_if_empty(&mut self) -> anyhow::Result<()> {
@@ -127,18 +136,14 @@ impl Engine {
     }
 
     /// Fails if this host cannot serve the services that `next` changes.
-    pub fn check(&self, next: &Snapshot) -> anyhow::Result<()> {
-        let current: std::collections::HashSet<_> =
+    pub fn check(&mut self, next: &Snapshot) -> anyhow::Result<()> {
+        let current: HashSet<_> =
             self.snapshot.services.iter().map(|s| Arc::as_ptr(&s.config)).collect();
         let changed = next.services.iter().filter(|s| !current.contains(&Arc::as_ptr(&s.config)));
+        self.hops.forget_candidates();
         for service in changed.map(|s| &s.config).filter(|config| config.forward.is_packet()) {
-            if let Some(problem) = check::obstacles(
-                |to| self.hops.route_to(&self.netlink, &self.interfaces, to),
-                &self.interfaces,
-                service,
-            )
-            .first()
-            {
+            let routes = self.hops.survey(&self.netlink, &self.interfaces, service);
+            if let Some(problem) = check::obstacles(service, &routes, &self.interfaces).first() {
                 bail!("service {:?}: {problem}", service.name);
             }
         }
@@ -150,13 +155,12 @@ impl Engine {
         let configs = || next.services.iter().map(|s| &*s.config).filter(|c| c.forward.is_packet());
         let announced: BTreeSet<_> =
             configs().filter(|c| c.announce_address).map(|c| c.listen.ip()).collect();
-        let mut local = self.interfaces.local_addresses();
+        let mut local = self.interfaces.local_addresses().clone();
         local.extend(&announced);
         let staged = self.store.stage(&self.programs.maps, next, &local)?;
         let has_other_backends = staged.has_other_backends;
 
-        let any_nat = configs().any(|config| config.forward == Forward::Nat);
-        let needs = Capacity::tables(self.config.flows, configs().any(store::is_tracked), any_nat);
+        let needs = Capacity::tables_for(next);
         let (has, rows) = (self.capacity.tables, self.capacity.arena_rows);
         let or_else = |has: u32, needs: u32| if has > 0 { has } else { needs };
         let tables = Sizes {
@@ -173,7 +177,7 @@ impl Engine {
             self.load(capacity)?;
         }
         self.maps().head().set_sizes(tables);
-        if any_nat {
+        if needs.sessions > 0 {
             self.read_host_ports()?;
         }
 
@@ -252,7 +256,7 @@ impl Engine {
 
     /// Catches up with a change on the host.
     pub fn follow_host(&mut self, news: News, steering: &Steering) -> anyhow::Result<()> {
-        let addresses = self.interfaces.local_addresses();
+        let addresses = self.interfaces.local_addresses().clone();
         if news == News::Anything {
             self.interfaces = Interfaces::read(&self.netlink)?;
             self.hops.route(&self.netlink, &self.interfaces, &self.store.roster, true);
@@ -263,7 +267,7 @@ impl Engine {
             self.hops.solicit(&self.netlink);
             let snapshot = self.snapshot.clone();
             self.attach(&snapshot)?;
-            if self.interfaces.local_addresses() != addresses {
+            if *self.interfaces.local_addresses() != addresses {
                 self.announced = None;
                 self.apply(&snapshot, steering)?;
             }

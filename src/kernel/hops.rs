@@ -9,6 +9,7 @@ use super::{
     },
     store::roster::Roster,
 };
+use crate::config;
 use maglev_packet::{
     backend::{Hop, Macs},
     tunnel::Mode,
@@ -23,9 +24,13 @@ use std::{
 /// The longest that a change waits for its new backends' neighbours to answer.
 const PATIENCE: Duration = Duration::from_millis(300);
 
+pub type Surveyed = (IpAddr, Result<Route, NoRoute>);
+
 #[derive(Default)]
 pub struct Hops {
     routes: HashMap<IpAddr, Result<Route, NoRoute>>,
+    /// The routes of a coming change's new backends, kept from its check until it is made.
+    candidates: HashMap<IpAddr, Result<Route, NoRoute>>,
     /// The last Ethernet address of each next hop. It stays when the host forgets it, since a
     /// missed answer must not cut flows off.
     macs: HashMap<Neighbour, [u8; 6]>,
@@ -45,6 +50,7 @@ impl Hops {
     ) -> Vec<Neighbour> {
         let before: HashSet<_> = self.next_hops().collect();
         let mut old = std::mem::take(&mut self.routes);
+        let mut candidates = std::mem::take(&mut self.candidates);
         for (_, member) in roster.members() {
             let address = member.address().ip();
             self.routes.entry(address).or_insert_with(|| {
@@ -52,7 +58,8 @@ impl Hops {
                 if let Some(known) = known.clone().filter(|_| !all) {
                     return known;
                 }
-                let route = Route::to(netlink, interfaces, address);
+                let surveyed = candidates.remove(&address).filter(|_| !all);
+                let route = surveyed.unwrap_or_else(|| Route::to(netlink, interfaces, address));
                 if let Err(why) = &route
                     && known.as_ref() != Some(&route)
                 {
@@ -66,17 +73,26 @@ impl Hops {
         now.difference(&before).copied().collect()
     }
 
-    /// The route to `address`. The kernel is asked only if it is no backend's yet.
-    pub fn route_to(
-        &self,
+    /// The route of each backend that `service` lists by address. The kernel is asked about each
+    /// address once.
+    pub fn survey(
+        &mut self,
         netlink: &Netlink,
         interfaces: &Interfaces,
-        address: IpAddr,
-    ) -> Result<Route, NoRoute> {
-        self.routes
-            .get(&address)
-            .cloned()
-            .unwrap_or_else(|| Route::to(netlink, interfaces, address))
+        service: &config::Service,
+    ) -> Vec<Surveyed> {
+        let route = |address| {
+            let ask = || Route::to(netlink, interfaces, address);
+            let known = self.routes.get(&address);
+            let route = known.unwrap_or_else(|| self.candidates.entry(address).or_insert_with(ask));
+            (address, route.clone())
+        };
+        service.listed_hosts().map(route).collect()
+    }
+
+    /// Drops what was surveyed for a change that was never made.
+    pub fn forget_candidates(&mut self) {
+        self.candidates = HashMap::new();
     }
 
     fn next_hops(&self) -> impl Iterator<Item = Neighbour> {
@@ -124,7 +140,6 @@ impl Hops {
         roster: &Roster,
         exit: impl Fn(u32) -> (u32, u16),
     ) {
-        let number = |[a, b, c, d, e, f]: [u8; 6]| u64::from_be_bytes([0, 0, a, b, c, d, e, f]);
         for (id, member) in roster.members() {
             let (record, address) = (maps.backend(id), member.address().ip());
             let route = self.routes.get(&address).and_then(|route| route.as_ref().ok());
@@ -139,7 +154,7 @@ impl Hops {
             let own = interfaces.get(route.via.interface).and_then(|interface| interface.mac);
             let (interface, vlan) = exit(route.via.interface);
             if let (Some(&next), Some(own)) = (self.macs.get(&route.via), own) {
-                let macs = Macs { destination: number(next), source: number(own) };
+                let macs = Macs::new(next, own);
                 record.set_hop(&Hop {
                     macs,
                     interface,

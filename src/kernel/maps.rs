@@ -1,5 +1,6 @@
 //! The packet path's arrays as the daemon sees them: the kernel's own memory, or ordinary memory.
 
+use crate::{config::Forward, snapshot::Snapshot};
 use maglev_packet::{
     Tables,
     backend::Id,
@@ -31,6 +32,14 @@ impl Capacity {
             sessions,
             session_index: nat::index_rows_for(sessions),
         }
+    }
+
+    /// The sizes that the services of `snapshot` need.
+    pub(super) fn tables_for(snapshot: &Snapshot) -> Sizes {
+        let configs = || snapshot.services.iter().map(|service| &service.config);
+        let direct = configs().any(|config| config.uses_flow_table());
+        let nat = configs().any(|config| config.forward == Forward::Nat);
+        Self::tables(snapshot.config.packet.flows, direct, nat)
     }
 
     pub fn rows(&self, map: Map) -> u32 {

@@ -50,6 +50,9 @@ pub struct PacketPath {
     shared: Arc<Shared>,
     /// Wakes the upkeep thread, once there is one.
     bell: Mutex<Option<UnixDatagram>>,
+    /// Stands in for the engine during an upgrade and a shutdown. Counters that read zero for a
+    /// moment would look to Prometheus like a restart and then a flood.
+    last_cast: Mutex<Option<Cast>>,
 }
 
 struct Shared {
@@ -70,7 +73,7 @@ impl Shared {
 impl Default for PacketPath {
     fn default() -> Self {
         let shared = Shared { engine: Mutex::new(None), steering: Arc::default() };
-        Self { shared: Arc::new(shared), bell: Mutex::new(None) }
+        Self { shared: Arc::new(shared), bell: Mutex::new(None), last_cast: Mutex::new(None) }
     }
 }
 
@@ -81,7 +84,9 @@ impl PacketPath {
 
     /// The open NAT flows of one service, or of all.
     pub fn flows(&self, service: Option<&str>) -> Vec<Flow> {
-        self.cast().map_or_else(Vec::new, |(cast, maps, _)| cast.flows(&maps, service))
+        let mut flows = self.cast(service).map_or_else(Vec::new, |cast| cast.flows());
+        flows.retain(|flow| service.is_none_or(|name| name == &*flow.service));
+        flows
     }
 
     /// The backend that the kernel holds this flow on, if it holds the flow.
@@ -114,9 +119,22 @@ impl PacketPath {
         learnt.unwrap_or(Ok(()))
     }
 
-    fn cast(&self) -> Option<(Cast, Arc<Maps>, u32)> {
-        self.shared
-            .with_engine(|e| (Cast::new(&e.store, &e.snapshot), e.maps().clone(), e.config.flows))
+    /// It may hold more services than `only`.
+    fn cast(&self, only: Option<&str>) -> Option<Cast> {
+        let engine = self.shared.engine();
+        engine.as_ref().map(|engine| engine.cast(only)).or_else(|| self.last_cast().clone())
+    }
+
+    fn last_cast(&self) -> MutexGuard<'_, Option<Cast>> {
+        self.last_cast.lock().expect("no panic under this lock")
+    }
+
+    /// Takes the engine out, and keeps the means to read its counters.
+    fn let_go(&self) -> Option<Engine> {
+        let mut running = self.shared.engine();
+        let engine = running.take()?;
+        *self.last_cast() = Some(engine.cast(None));
+        Some(engine)
     }
 
     /// Starts the upkeep thread if need be, and wakes it.
@@ -139,7 +157,10 @@ impl PacketPath {
 impl DataPlane for PacketPath {
     fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>> {
         if !next.services.iter().any(|service| service.config.forward.is_packet()) {
-            return Ok(Box::new(|| self.shared.engine().take().map_or(Ok(()), Engine::stop)));
+            return Ok(Box::new(|| {
+                self.last_cast().take();
+                self.shared.engine().take().map_or(Ok(()), Engine::stop)
+            }));
         }
         let mut running = self.shared.engine();
         // A new engine waits here until the commit, so that a refused change leaves none.
@@ -154,22 +175,23 @@ impl DataPlane for PacketPath {
         Ok(Box::new(move || {
             let engine = running.take().or(fresh).expect("one was there or was made");
             running.insert(engine).apply(&next, &self.shared.steering)?;
+            self.last_cast().take();
             self.ring()
         }))
     }
 
-    fn traffic(&self) -> Traffic {
-        self.cast().map_or_else(Traffic::default, |(cast, maps, flows)| cast.traffic(&maps, flows))
+    fn traffic(&self, only: Option<&str>) -> Traffic {
+        self.cast(only).map_or_else(Traffic::default, Cast::traffic)
     }
 
     /// The kernel goes on forwarding, and the next snapshot adopts its state again.
     fn lend(&self) {
-        self.shared.engine().take();
+        self.let_go();
     }
 
     fn stop(&self) {
         self.shared.steering.set(None);
-        if let Some(Err(error)) = self.shared.engine().take().map(Engine::stop) {
+        if let Some(Err(error)) = self.let_go().map(Engine::stop) {
             tracing::error!("{error:#}");
         }
     }

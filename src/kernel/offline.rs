@@ -5,13 +5,9 @@ use super::{
     census::Census,
     programs::{self, Programs},
     report::Cast,
-    store::{self, Store},
+    store::Store,
 };
-use crate::{
-    config::{Forward, Service},
-    plane::Traffic,
-    snapshot::Snapshot,
-};
+use crate::{config::Service, plane::Traffic, snapshot::Snapshot};
 use maglev_packet::backend::Hop;
 use std::{
     collections::HashSet,
@@ -91,22 +87,15 @@ impl Offline {
     }
 
     pub fn traffic(&self) -> Traffic {
-        Cast::new(&self.store, &self.snapshot)
-            .traffic(&self.maps, self.snapshot.config.packet.flows)
+        Cast::new(&self.store, &self.maps, &self.snapshot, None).traffic()
     }
 }
 
 fn capacity(snapshot: &Snapshot, cpus: u32) -> Capacity {
-    let configs = || snapshot.services.iter().map(|service| &*service.config);
-    let (direct, nat) =
-        (configs().any(store::is_tracked), configs().any(|c| c.forward == Forward::Nat));
+    let configs = snapshot.services.iter().map(|service| &*service.config);
     // Every service can change: two tables and a history, or two tables with their chains.
     let per_slot = |config: &Service| if config.has_second_chance() { 10 } else { 3 };
-    let rows = configs().map(|config| config.table_size.get() / 16 * per_slot(config) + 64);
+    let rows = configs.map(|config| config.table_size.get() / 16 * per_slot(config) + 64);
     let arena_rows = rows.sum::<u32>() + (1 << 16);
-    Capacity {
-        arena_rows,
-        tables: Capacity::tables(snapshot.config.packet.flows, direct, nat),
-        cpus,
-    }
+    Capacity { arena_rows, tables: Capacity::tables_for(snapshot), cpus }
 }

@@ -44,7 +44,10 @@ impl Programs {
         let is_kept = |map| pinned.rows(map) == Some(capacity.rows(map));
         // The coarse clock moves once a jiffy.
         let scale = jiffy_scale(clock_getres(ClockId::MonotonicCoarse).try_into()?);
-        let mut loader = loader(&scale);
+        // One loader serves both loads, since making one parses all the kernel's types.
+        let mut loader = EbpfLoader::new();
+        loader.btf(None).override_global("MAGLEV_JIFFY", &scale, true);
+        let clock = clock(&mut loader)?;
         for &map in Map::ALL {
             loader.map_max_entries(map.name(), capacity.rows(map));
             if let Some(pins) = pins.filter(|_| is_kept(map)) {
@@ -54,7 +57,7 @@ impl Programs {
         let mut ebpf = loader.load(BALANCER).context("cannot make the packet path's tables")?;
 
         let arrays = Map::ALL.iter().map(|&map| words(map, array(&ebpf, map)));
-        let maps = Maps::new(arrays.collect::<Result<_, _>>()?, clock(scale)?);
+        let maps = Maps::new(arrays.collect::<Result<_, _>>()?, clock);
         match pinned.arena() {
             Some(_) if is_kept(Map::Arena) => {}
             Some(old) => maps::fill(maps.words(Map::Arena), maps::read(old)),
@@ -114,8 +117,8 @@ fn words(map: Map, data: &MapData) -> anyhow::Result<Words> {
 }
 
 /// The clock has a load of its own, with arrays of one row, so that it lives as long as the maps.
-fn clock(scale: u64) -> anyhow::Result<maps::Clock> {
-    let mut ebpf = loader(&scale).load(BALANCER)?;
+fn clock(loader: &mut EbpfLoader) -> anyhow::Result<maps::Clock> {
+    let mut ebpf = loader.load(BALANCER)?;
     verified(&mut ebpf, CLOCK)?;
     Ok(Box::new(move || {
         let Some(Program::Xdp(program)) = ebpf.program(CLOCK) else {
@@ -124,12 +127,6 @@ fn clock(scale: u64) -> anyhow::Result<maps::Clock> {
         let options = TestRunOptions { data_in: Some(&[0; 64]), ..TestRunOptions::new() };
         program.test_run(options).expect("the clock program runs on any frame").return_value
     }))
-}
-
-fn loader(jiffy_scale: &u64) -> EbpfLoader<'_> {
-    let mut loader = EbpfLoader::new();
-    loader.btf(None).override_global("MAGLEV_JIFFY", jiffy_scale, true);
-    loader
 }
 
 const OTHER_LAYOUT: &str =

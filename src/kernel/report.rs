@@ -4,12 +4,12 @@ use super::{
     Maps,
     census::{self, Census},
     store::{
-        self, Store,
+        Store,
         roster::{self, Member},
     },
 };
 use crate::{
-    config::{self, Forward, Name},
+    config::{self, Name},
     plane::{BackendTraffic, Chains, Counters, FlowTable, ServiceTraffic, Traffic},
     snapshot::Snapshot,
 };
@@ -23,8 +23,15 @@ use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, net::SocketAddr, sync::Arc};
 
 /// A copy of who the backends are, so that reading the arrays needs no lock.
-pub struct Cast(Vec<Part>);
+#[derive(Clone)]
+pub struct Cast {
+    maps: Arc<Maps>,
+    parts: Vec<Part>,
+    /// How many flows the flow table is sized for.
+    capacity: u32,
+}
 
+#[derive(Clone)]
 struct Part {
     config: Arc<config::Service>,
     /// The traffic of backends that are gone.
@@ -49,29 +56,33 @@ pub struct Flow {
 }
 
 impl Cast {
-    pub fn new(store: &Store, snapshot: &Snapshot) -> Self {
+    /// Of every service, or `only` of the one with that name.
+    pub fn new(store: &Store, maps: &Arc<Maps>, snapshot: &Snapshot, only: Option<&str>) -> Self {
         let configs = snapshot.services.iter().map(|service| &service.config);
         let service = |config: &Arc<config::Service>| {
             let listener = roster::listener(config);
             let members = store.roster.of(&listener).map(|(id, member)| (id, member.clone()));
             Part {
                 config: config.clone(),
-                gone: store.roster.gone(&listener),
+                gone: store.roster.gone(maps, &listener),
                 members: members.collect(),
                 chains: store.chains(&listener),
             }
         };
-        Self(configs.filter(|config| config.forward.is_packet()).map(service).collect())
+        let wanted =
+            configs.filter(|c| c.forward.is_packet() && only.is_none_or(|name| name == &*c.name));
+        let capacity = snapshot.config.packet.flows;
+        Self { maps: maps.clone(), parts: wanted.map(service).collect(), capacity }
     }
 
-    pub fn traffic(self, maps: &Maps, capacity: u32) -> Traffic {
+    pub fn traffic(self) -> Traffic {
+        let maps = &*self.maps;
         let census = Census::take(maps);
         let service = |Part { config, gone: mut total, members, chains }| {
-            let counts_flows = config.forward == Forward::Nat || store::is_tracked(&config);
             // A backend has two ids for a while after its service changes mode.
             let mut backends = HashMap::new();
             for (id, member) in members {
-                let live_flows = counts_flows.then(|| census.live(maps, id));
+                let live_flows = config.counts_flows().then(|| census.live(maps, id));
                 let counters = Counters { live_flows, ..roster::traffic(maps, id) };
                 total += counters;
                 if member.retired.is_none() || live_flows > Some(0) {
@@ -93,23 +104,22 @@ impl Cast {
             .iter()
             .map(|&reason| (reason.name().into(), Counter::Dropped(reason).total(maps)));
         Traffic {
-            services: self.0.into_iter().map(service).collect(),
+            services: self.parts.into_iter().map(service).collect(),
             drops: drops.collect(),
             flow_table: Some(FlowTable {
                 used: census.total(),
-                capacity: capacity.into(),
+                capacity: self.capacity.into(),
                 untracked_packets: Counter::Untracked.total(maps),
             }),
         }
     }
 
-    /// The open NAT flows of one service or of all.
-    pub fn flows(&self, maps: &Maps, only: Option<&str>) -> Vec<Flow> {
-        let services = self
-            .0
+    /// The open NAT flows.
+    pub fn flows(&self) -> Vec<Flow> {
+        let maps = &*self.maps;
+        let members: HashMap<_, _> = self
+            .parts
             .iter()
-            .filter(|Part { config, .. }| only.is_none_or(|name| name == &*config.name));
-        let members: HashMap<_, _> = services
             .flat_map(|Part { config, members, .. }| {
                 members.iter().map(move |(id, m)| (*id, (config, m)))
             })

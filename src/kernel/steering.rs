@@ -1,10 +1,10 @@
 //! Sends health checks of direct-return backends the way that their traffic goes.
 
 use super::Maps;
-use crate::config::Forward;
+use crate::{config::Forward, net};
 use arc_swap::ArcSwapOption;
 use maglev_packet::{Protocol, backend::Id, probe};
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 use std::{
     collections::HashMap,
     io,
@@ -50,15 +50,14 @@ impl Steering {
         };
         let stand_in = probe::stand_in(service.into(), backend.ip().into()).into();
         let to = SocketAddr::new(stand_in, backend.port());
-        if stand_in != backend.ip() && crate::health::source_towards(to).is_err() {
+        if stand_in != backend.ip() && net::source_towards(to).is_err() {
             return Ok(None);
         }
         let any: IpAddr =
             if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        let kind = if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
         // A TCP check and a UDP one can be given the same port number, though seldom twice.
         for _ in 0..8 {
-            let socket = Socket::new(Domain::for_address(to), kind.nonblocking(), None)?;
+            let socket = net::socket(to, protocol)?;
             if protocol == Protocol::Tcp {
                 socket.set_tcp_mss(SEGMENT)?;
             }

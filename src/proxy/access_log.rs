@@ -6,7 +6,7 @@ use super::{
     counters::Way,
     flow::{End, Flow},
 };
-use crate::config::{Name, Protocol};
+use crate::config::{Keyword, Name};
 use anyhow::Context;
 use serde::Serialize;
 use std::{
@@ -89,7 +89,7 @@ impl AccessLog {
         let line = Line {
             time: SystemTime::now(),
             service: flow.service.name.clone(),
-            protocol: if flow.protocol == Protocol::Tcp { "tcp" } else { "udp" },
+            protocol: flow.protocol.word(),
             client: flow.client,
             local: flow.local,
             backend: flow.backend.as_ref().map(|backend| backend.name.clone()),

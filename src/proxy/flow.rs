@@ -5,9 +5,12 @@ use super::{
     route::{Lease, Route, Service},
     worker::Worker,
 };
-use crate::config::{self, Name, Protocol};
+use crate::{
+    config::{self, Name, Protocol},
+    net::{self, Shortage},
+};
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 use std::{
     io,
     net::SocketAddr,
@@ -37,15 +40,13 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// The shortage on this host that `error` tells of. No backend is to blame for one.
+    /// The refusal for the shortage that `error` tells of, if any.
     pub fn shortage(error: &io::Error) -> Option<Self> {
-        match error.raw_os_error()? {
-            libc::EMFILE | libc::ENFILE => Some(Self::OutOfDescriptors),
-            // From `connect`, TCP says the first and UDP the last.
-            libc::EADDRNOTAVAIL | libc::EADDRINUSE | libc::EAGAIN => Some(Self::OutOfPorts),
-            libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC => Some(Self::OutOfMemory),
-            _ => None,
-        }
+        Some(match Shortage::of(error)? {
+            Shortage::Descriptors => Self::OutOfDescriptors,
+            Shortage::Ports => Self::OutOfPorts,
+            Shortage::Memory => Self::OutOfMemory,
+        })
     }
 }
 
@@ -142,12 +143,7 @@ impl Flow {
     }
 
     pub fn check_allowed(&self, config: &config::Service) -> Result<(), Refusal> {
-        match &config.proxy.allow {
-            Some(networks) if !networks.iter().any(|net| net.contains(&self.client.ip())) => {
-                Err(Refusal::NotAllowed)
-            }
-            _ => Ok(()),
-        }
+        if config.proxy.allows(self.client.ip()) { Ok(()) } else { Err(Refusal::NotAllowed) }
     }
 
     /// Starts a connect to the best backend not yet `tried`, going on to the next while connects
@@ -192,8 +188,7 @@ impl Flow {
         backend: SocketAddr,
         set_up: impl Fn(&Socket) -> io::Result<()>,
     ) -> io::Result<Socket> {
-        let kind = if self.protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
-        let socket = Socket::new(Domain::for_address(backend), kind.nonblocking(), None)?;
+        let socket = net::socket(backend, self.protocol)?;
         worker.shared.descriptors.check(&socket)?;
         set_up(&socket)?;
         match socket.connect(&backend.into()) {

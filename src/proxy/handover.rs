@@ -150,7 +150,7 @@ impl Proxy {
     /// Closes our copies of the sockets that were given away, since a socket that the taker closes
     /// stays open while we hold it.
     pub fn let_go(&self) {
-        drop(self.last_traffic.set(self.traffic()));
+        drop(self.last_traffic.set(self.traffic(None)));
         self.workers.each(|worker| worker.end_where(End::HandedOver, |_| true));
         self.stop();
         self.thaw();

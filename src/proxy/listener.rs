@@ -2,10 +2,10 @@
 
 use crate::{
     config::{self, Protocol},
-    sys,
+    net, sys,
 };
 use anyhow::anyhow;
-use socket2::{Domain, Socket, TcpKeepalive, Type};
+use socket2::{Socket, TcpKeepalive};
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 /// What a UDP listener asks for, to ride out bursts. `net.core.rmem_max` caps it.
@@ -53,13 +53,12 @@ pub fn bind(
 
 fn open(service: &config::Service, shared: bool) -> io::Result<Socket> {
     let (address, tcp) = (service.listen, service.protocol == Protocol::Tcp);
-    let kind = if tcp { Type::STREAM } else { Type::DGRAM };
-    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    let socket = net::socket(address, service.protocol)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
-    // The one option serves both families.
-    socket.set_freebind_v4(service.proxy.free_bind)?;
+    // The one option serves both families. An announced address comes after its listener.
+    socket.set_freebind_v4(service.proxy.free_bind || service.announce_address)?;
     if tcp {
         socket.set_reuse_address(true)?;
         set_connection_options(&socket, service.proxy.keepalive)?;

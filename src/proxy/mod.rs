@@ -44,6 +44,8 @@ pub struct Proxy {
 
 #[derive(Default)]
 struct State {
+    /// That of the latest snapshot.
+    config: Option<Arc<config::Config>>,
     /// Those configured now, and removed ones that still have flows.
     services: HashMap<Name, Arc<Service>>,
     listeners: HashMap<Endpoint, Listener>,
@@ -113,6 +115,17 @@ impl Proxy {
             );
         }
         Ok(bound)
+    }
+
+    /// A NAT service whose address was not to be had is tried again only at a reload.
+    fn worth_binding_for_nat<'a>(&self, next: &'a Snapshot) -> Vec<&'a Arc<snapshot::Service>> {
+        let state = self.state();
+        let is_reload = state.config.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &next.config));
+        let is_worth_it = |config: &config::Service| {
+            let is_bound = || state.listeners.contains_key(&Endpoint::of(config));
+            config.forward == Forward::Nat && config.listen.port() != 0 && (is_reload || is_bound())
+        };
+        next.services.iter().filter(|service| is_worth_it(&service.config)).collect()
     }
 
     fn commit(
@@ -196,22 +209,27 @@ impl Proxy {
 
 impl DataPlane for Proxy {
     fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>> {
-        let forwarded = |by| next.services.iter().filter(move |one| one.config.forward == by);
-        let mut services: Vec<_> = forwarded(Forward::Proxy).cloned().collect();
+        let proxied = next.services.iter().filter(|one| one.config.forward == Forward::Proxy);
+        let mut services: Vec<_> = proxied.cloned().collect();
         let mut bound = self.bind(&services)?;
         // Clients on this host never pass the packet path, so they are proxied if the address
         // is the host's and the port is free.
-        for service in forwarded(Forward::Nat).filter(|one| one.config.listen.port() != 0) {
+        for service in self.worth_binding_for_nat(next) {
             if let Ok(sockets) = self.bind(std::slice::from_ref(service)) {
                 bound.extend(sockets);
                 services.push(service.clone());
             }
         }
-        Ok(Box::new(move || self.commit(&services, bound).context("cannot serve a listener")))
+        let config = next.config.clone();
+        Ok(Box::new(move || {
+            self.state().config = Some(config);
+            self.commit(&services, bound).context("cannot serve a listener")
+        }))
     }
 
-    fn traffic(&self) -> Traffic {
-        let services = self.services();
+    fn traffic(&self, only: Option<&str>) -> Traffic {
+        let mut services = self.services();
+        services.retain(|service| only.is_none_or(|name| name == &*service.name));
         let lost = self.shared.access_log.iter().map(|log| ("access_log_line".into(), log.lost()));
         let traffic = Traffic {
             services: services.iter().map(|service| service.counters.read(&service.name)).collect(),

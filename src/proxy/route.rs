@@ -9,6 +9,7 @@ use crate::{
     snapshot,
 };
 use arc_swap::ArcSwapOption;
+use maglev_hash::load_limit;
 use maglev_packet::flow_hash;
 use std::{
     net::SocketAddr,
@@ -41,7 +42,7 @@ pub struct Route {
     counters: Vec<Arc<BackendCounters>>,
     /// The backends that take new flows, by index.
     serving: Vec<usize>,
-    serving_weight: f64,
+    serving_weight: u64,
     /// The serving backend that is furthest through its slow start.
     warmest: usize,
 }
@@ -54,7 +55,7 @@ impl Route {
             backends.iter().map(|b| service.counters.backend(&b.name, b.address, workers));
         Self {
             counters: counters.collect(),
-            serving_weight: serving.iter().map(|&i| f64::from(backends[i].weight)).sum(),
+            serving_weight: serving.iter().map(|&i| u64::from(backends[i].weight)).sum(),
             warmest: serving
                 .iter()
                 .copied()
@@ -136,9 +137,9 @@ impl Route {
     /// The most flows that bounded loads let a backend hold, counting this one.
     fn load_bound(&self, index: usize, flow: &Flow) -> u32 {
         self.config().proxy.load_bound.map_or(u32::MAX, |factor| {
-            let flows = f64::from(flow.service.counters.live.load(Relaxed));
-            let share = f64::from(self.snapshot.backends[index].weight) / self.serving_weight;
-            (factor * flows * share).ceil() as u32
+            let flows = flow.service.counters.live.load(Relaxed).into();
+            let weight = self.snapshot.backends[index].weight;
+            load_limit(factor, flows, weight, self.serving_weight).try_into().unwrap_or(u32::MAX)
         })
     }
 

@@ -70,10 +70,9 @@ pub fn client(family: Family, port: u16) -> SocketAddr {
 }
 
 fn route(backend: IpAddr) -> (Hop, IpAddr) {
-    let number = |[a, b, c, d, e, f]: [u8; 6]| u64::from_be_bytes([0, 0, a, b, c, d, e, f]);
     let family = if backend.is_ipv4() { Family::V4 } else { Family::V6 };
     let vlan = if backend == family.backend(9).ip() { VLAN } else { 0 };
-    let macs = Macs { destination: number(NEXT_HOP), source: number(BALANCER) };
+    let macs = Macs::new(NEXT_HOP, BALANCER);
     // A test run's frames come by interface 1.
     (Hop { macs, interface: 1, mtu: 1500, vlan }, family.balancer(0))
 }

@@ -253,6 +253,21 @@ fn a_backends_id_is_held_while_anything_can_name_it() {
 }
 
 #[test]
+fn a_services_totals_keep_the_traffic_of_freed_backends_through_restarts() {
+    let mut bench = bench(0..2, "");
+    for round in 1..5 {
+        bench.each(SYN, round);
+        bench.reload(&pool(round as usize * 2..round as usize * 2 + 2, ""));
+        bench.wait(100);
+        assert_eq!(bench.path.tidy(), 2);
+        bench.path.restart();
+        bench.apply(&bench.snapshot());
+        let sent = u64::from(round) * PORTS.len() as u64;
+        assert_eq!(bench.path.traffic().services[0].total.packets_in, sent);
+    }
+}
+
+#[test]
 fn a_restart_adopts_flows_and_serves_the_old_table_until_it_has_a_new_one() {
     let mut bench = bench(0..3, "");
     let first = bench.connect_each(0);

@@ -101,8 +101,16 @@ fn an_upgrade_breaks_no_connection(forward: &'static str, hook: &'static str) {
     let balancer = site.start(&site.service(V4, [0], ""));
     let load = Load::start(&site.lab.client, V4.service(), LoadShape::default());
     balancer.reload(&site.config(&site.service(V4, [1], "")));
+    let mut counted = 1.0;
     for _ in 0..3 {
-        balancer.ask(&["upgrade"]);
+        let mut upgrade = Process::spawn(&mut balancer.command(&["upgrade"]));
+        wait_until("the upgrade is over", || {
+            let before =
+                std::mem::replace(&mut counted, balancer.metric("maglev_service_bytes_total", &[]));
+            assert!(counted >= before, "the count of bytes fell from {before} to {counted}");
+            upgrade.exited().is_some()
+        });
+        assert!(upgrade.wait().success());
         load.wait_for_progress();
     }
     load.finish().assert_clean();

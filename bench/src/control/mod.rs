@@ -57,7 +57,7 @@ fn timings(rig: &Rig, maglev: &Path, rounds: u32) {
         took
     });
 
-    let mut balancer = rig.start(maglev, &first);
+    let balancer = rig.start(maglev, &first);
     let ask = |arguments: &[&str]| time(|| balancer.ask(arguments));
     let file = balancer.folder().join("maglev.toml").display().to_string();
     let with = |config: String, arguments: &[&str]| {
@@ -71,19 +71,31 @@ fn timings(rig: &Rig, maglev: &Path, rounds: u32) {
     measure("plan, every service changed", 1000, &mut |_| {
         with(first.clone(), &["plan", "-c", &file])
     });
+    balancer.reload(&first);
     measure("check", 1000, &mut |_| {
         time(|| maglev_testkit::stdout_of(rig.host.command(maglev).args(["check", "-c", &file])))
     });
-    measure("status", 1000, &mut |_| ask(&["status"]));
-    measure("status --json", 1000, &mut |_| ask(&["status", "--json"]));
+    let mut commands =
+        vec!["status", "status --json", "status watched", "explain s0 10.0.0.2:40000"];
+    commands.extend((rig.shape.forward == "nat").then_some("flows"));
+    for command in commands {
+        measure(command, 1000, &mut |_| ask(&Vec::from_iter(command.split(' '))));
+    }
     measure("backend weight", 1000, &mut |round| {
         ask(&["backend", "weight", "watched", &rig.watched[0].name, &round.to_string()])
     });
-    measure("scrape", 100, &mut |_| time(|| balancer.metrics()));
+    for path in ["/healthz", "/", "/v1/overview", "/v1/status", "/metrics"] {
+        measure(&format!("GET {path}"), 100, &mut |_| {
+            time(|| assert_eq!(rig.host.get(balancer.http(), path).expect(path).0, 200))
+        });
+    }
     measure("failed check to first flow elsewhere", 10, &mut |_| failover(rig));
     let (memory, descriptors) = footprint(&balancer);
+    measure("upgrade", 2000, &mut |_| ask(&["upgrade"]));
     println!("  {memory:.0} MiB resident, {descriptors} descriptors");
-    balancer.stop();
+    // The last successor is not our child.
+    rig.host.sh(&format!("kill {}", balancer.status()["pid"]));
+    wait_until("it has stopped", || !balancer.folder().join("control.sock").exists());
 }
 
 fn time<T>(work: impl FnOnce() -> T) -> Duration {
@@ -125,7 +137,7 @@ fn soak(rig: &Rig, maglev: &Path, seconds: u32) {
         ..LoadShape::default()
     };
     let load = Load::start(&rig.world, WATCHED, shape);
-    println!("  second   MiB   descriptors");
+    println!("  second     MiB   descriptors");
     for second in 1..=seconds {
         let start = Instant::now();
         balancer.reload(&rig.config(|service| (second + service % 20) / 20));
@@ -147,7 +159,7 @@ fn soak(rig: &Rig, maglev: &Path, seconds: u32) {
         }
         if second % (seconds / 10) == 0 {
             let (memory, descriptors) = footprint(&balancer);
-            println!("  {second:>6}{memory:>6.0}{descriptors:>14}");
+            println!("  {second:>6}{memory:>8.1}{descriptors:>14}");
         }
         thread::sleep(Duration::from_secs(1).saturating_sub(start.elapsed()));
     }

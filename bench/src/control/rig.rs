@@ -45,7 +45,7 @@ pub struct Rig {
     pub host: Host,
     pub watched: [Backend; 2],
     pub fault: Arc<Mutex<Fault>>,
-    shape: Shape,
+    pub shape: Shape,
 }
 
 impl Rig {
@@ -115,7 +115,7 @@ impl Rig {
                  forward = \"{forward}\"\nbackends = {members:?}\n{health}"
             );
         }
-        text + "[packet]\nflows = 65536\n"
+        text
     }
 }
 

@@ -2,6 +2,13 @@
 
 use crate::{Error, Placement};
 
+/// The most load that bounded loads let a backend hold, of `total` in all, if it has `weight` out
+/// of `total_weight`. [`Bounded`] applies it; use it directly where loads are counted elsewhere.
+#[inline]
+pub fn load_limit(factor: f64, total: u64, weight: u32, total_weight: u64) -> u64 {
+    (factor * total as f64 * f64::from(weight) / total_weight as f64).ceil() as u64
+}
+
 /// Counts the work in progress on each backend, and passes a key along its walk while a backend
 /// is full. No backend is taken above `factor` times its fair share, rounded up.
 ///
@@ -20,7 +27,7 @@ use crate::{Error, Placement};
 pub struct Bounded<P> {
     placement: P,
     factor: f64,
-    total_weight: f64,
+    total_weight: u64,
     loads: Vec<u64>,
     total: u64,
 }
@@ -37,7 +44,7 @@ impl<P: Placement> Bounded<P> {
             backends.total_weight()
         } else {
             placement.walk(0).map(|index| u64::from(backends[index].weight())).sum()
-        } as f64;
+        };
         let loads = vec![0; backends.len()];
         Ok(Self { placement, factor, total_weight, loads, total: 0 })
     }
@@ -46,10 +53,9 @@ impl<P: Placement> Bounded<P> {
     pub fn acquire(&mut self, key: impl AsRef<[u8]>) -> usize {
         let hash = self.placement.hash(key.as_ref());
         self.total += 1;
-        let allowance = self.factor * self.total as f64;
         let has_room = |&index: &usize| {
-            let weight = f64::from(self.placement.backends()[index].weight());
-            (self.loads[index] as f64) * self.total_weight < allowance * weight
+            let weight = self.placement.backends()[index].weight();
+            self.loads[index] < load_limit(self.factor, self.total, weight, self.total_weight)
         };
         // The limits add up to more than the load, so somebody has room.
         let found = self.placement.walk(hash).find(has_room);

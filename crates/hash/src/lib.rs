@@ -19,7 +19,7 @@ mod table;
 
 pub use algorithm::{Algorithm, AnyPlacement};
 pub use backends::{Backend, Backends};
-pub use bounded::Bounded;
+pub use bounded::{Bounded, load_limit};
 pub use error::Error;
 pub use jump::{Jump, jump};
 pub use modulo::Modulo;

@@ -45,6 +45,11 @@ pub struct Macs {
 }
 
 impl Macs {
+    pub fn new(destination: [u8; 6], source: [u8; 6]) -> Self {
+        let number = |[a, b, c, d, e, f]: [u8; 6]| u64::from_be_bytes([0, 0, a, b, c, d, e, f]);
+        Self { destination: number(destination), source: number(source) }
+    }
+
     #[inline(always)]
     pub(crate) fn of(header: &impl Header) -> Self {
         let join = |high: u32, low: u16| u64::from(high) << 16 | u64::from(low);

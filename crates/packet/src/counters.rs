@@ -64,6 +64,12 @@ pub fn reset(tables: &impl Tables, id: Id) {
     (0..).map_while(|cpu| row(tables, cpu, id.0)).flatten().for_each(|word| word.set(0));
 }
 
+/// Adds the counters of `from` to those of `into`. No packet can reach either.
+pub fn merge(tables: &impl Tables, from: Id, into: Id) {
+    let pairs = (0..).map_while(|cpu| row(tables, cpu, from.0).zip(row(tables, cpu, into.0)));
+    pairs.flat_map(|(from, into)| from.iter().zip(into)).for_each(|(n, sum)| add(sum, n.get()));
+}
+
 #[inline(always)]
 fn row(tables: &impl Tables, cpu: u32, index: u16) -> Option<&Row<5>> {
     tables.row(Map::Counters, cpu.wrapping_mul(Id::COUNT).wrapping_add(index.into()))

@@ -43,9 +43,12 @@ pub struct InterfaceAddress {
     pub is_announced: bool,
 }
 
-/// The host's interfaces at one moment, by index.
+/// The host's interfaces at one moment.
 #[derive(Clone, Debug, Default)]
-pub struct Interfaces(BTreeMap<u32, Interface>);
+pub struct Interfaces {
+    all: BTreeMap<u32, Interface>,
+    addresses: HashSet<IpAddr>,
+}
 
 impl Interfaces {
     pub fn read(netlink: &Netlink) -> io::Result<Self> {
@@ -62,15 +65,16 @@ impl Interfaces {
                 interface.addresses.extend(InterfaceAddress::new(&address));
             }
         }
-        Ok(Self(all))
+        let addresses = all.values().flat_map(|interface| &interface.addresses);
+        Ok(Self { addresses: addresses.map(|address| address.network.addr()).collect(), all })
     }
 
     pub fn get(&self, index: u32) -> Option<&Interface> {
-        self.0.get(&index)
+        self.all.get(&index)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Interface> {
-        self.0.values()
+        self.all.values()
     }
 
     /// The Ethernet interface called `name`.
@@ -86,8 +90,8 @@ impl Interfaces {
         Ok(found)
     }
 
-    pub fn local_addresses(&self) -> HashSet<IpAddr> {
-        self.iter().flat_map(|i| &i.addresses).map(|address| address.network.addr()).collect()
+    pub fn local_addresses(&self) -> &HashSet<IpAddr> {
+        &self.addresses
     }
 }
 

@@ -20,11 +20,6 @@ use std::{
     ops::Range,
 };
 
-/// Whether this service's flows are in the flow table of direct return.
-pub fn is_tracked(config: &config::Service) -> bool {
-    config.forward.is_direct_return() && config.tracking && !config.has_second_chance()
-}
-
 /// The rows of a service's table, history, source addresses and chains.
 pub fn extents(settings: &Settings) -> [Range<u32>; 4] {
     let part = |start, rows| if start == 0 { 0..0 } else { start..start + rows };
@@ -67,7 +62,7 @@ pub fn lay_out(
     let v4_sources = config.source_addresses.iter().filter(|source| source.is_ipv4()).count();
     let mut new = Settings {
         flags: Flags::default()
-            .with(Flags::TRACKING, is_tracked(config))
+            .with(Flags::TRACKING, config.uses_flow_table())
             .with(Flags::HASH_ON_SOURCE, config.hash_on == HashOn::Source)
             .with(Flags::NAT, config.forward == Forward::Nat)
             .with(Flags::PRESERVE_CLIENT, config.preserve_client),

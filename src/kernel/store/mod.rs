@@ -11,7 +11,6 @@ mod second_chance;
 mod sharing;
 mod space;
 
-pub use layout::is_tracked;
 pub use sharing::Owners;
 
 use super::{Maps, census::Census, maps};

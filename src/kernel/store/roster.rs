@@ -8,7 +8,7 @@ use crate::{
 };
 use anyhow::Context;
 use maglev_packet::{
-    Protocol, Tables,
+    Address, Protocol, Tables,
     backend::{Id, Identity, Keeps},
     counters::{self, Counter, Traffic},
     history,
@@ -47,8 +47,9 @@ pub struct Roster {
     ids: HashMap<Listener, HashMap<Identity, Id>>,
     /// Ids are given out in turn, so that a freed one rests as long as it can.
     last: Id,
-    /// The traffic of each service's backends whose ids were freed.
-    gone: HashMap<Listener, Counters>,
+    /// For each service that has lost backends, the id that keeps their traffic. Its record has no
+    /// address. Being pinned like the others, it keeps the service's totals whole for any successor.
+    ledgers: HashMap<Listener, Id>,
 }
 
 impl Roster {
@@ -56,8 +57,12 @@ impl Roster {
     pub fn adopt(maps: &Maps) -> Self {
         let (mut roster, now) = (Self::default(), maps.now());
         for id in all_ids() {
-            if let Some(identity) = maps.backend(id).identity() {
-                roster.insert(id, identity, now);
+            match maps.backend(id).identity() {
+                Some(Identity { service, address, .. }) if address == Address::default() => {
+                    roster.ledgers.insert(service, id);
+                }
+                Some(identity) => roster.insert(id, identity, now),
+                None => {}
             }
         }
         roster
@@ -77,7 +82,8 @@ impl Roster {
             return Ok(id);
         }
         let in_turn = (self.last.0 + 1..Id::COUNT as u16).map(Id).chain(all_ids());
-        let mut free = in_turn.filter(|id| *id >= Id::FIRST && !self.members.contains_key(id));
+        let mut free =
+            in_turn.filter(|id| *id >= Id::FIRST && maps.backend(*id).identity().is_none());
         let id = free.next().with_context(|| {
             let most = all_ids().count();
             format!(
@@ -136,12 +142,19 @@ impl Roster {
             rested(member, QUARANTINE) && !census.refers_to(id) && !held(id, member)
         };
         for (id, Member { identity, .. }) in self.members.extract_if(.., is_free) {
-            *self.gone.entry(identity.service).or_default() += traffic(maps, id);
-            maps.backend(id).release();
+            let ledger = *self.ledgers.entry(identity.service).or_insert(id);
+            if ledger == id {
+                maps.backend(id).assign(&Identity { address: Address::default(), ..identity });
+            } else {
+                counters::merge(maps, id, ledger);
+                maps.backend(id).release();
+            }
             self.ids.get_mut(&identity.service).map(|ids| ids.remove(&identity));
         }
         self.ids.retain(|_, ids| !ids.is_empty());
-        self.gone.retain(|listener, _| self.ids.contains_key(listener));
+        for (_, id) in self.ledgers.extract_if(|listener, _| !self.ids.contains_key(listener)) {
+            maps.backend(id).release();
+        }
     }
 
     pub fn members(&self) -> impl Iterator<Item = (Id, &Member)> {
@@ -157,8 +170,9 @@ impl Roster {
         ids.map(|id| (*id, &self.members[id]))
     }
 
-    pub fn gone(&self, listener: &Listener) -> Counters {
-        self.gone.get(listener).copied().unwrap_or_default()
+    /// The traffic of a service's backends whose ids were freed.
+    pub fn gone(&self, maps: &Maps, listener: &Listener) -> Counters {
+        self.ledgers.get(listener).map(|&id| traffic(maps, id)).unwrap_or_default()
     }
 }
 

@@ -1,0 +1,52 @@
+//! What the daemon tells its operator: each line goes to the log, and the latest stay in status.
+
+use super::Daemon;
+use crate::metrics;
+use serde::{Deserialize, Serialize};
+use std::{sync::Arc, time::SystemTime};
+
+const HISTORY: usize = 100;
+
+/// One line of the daemon's recent history.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Happening {
+    /// RFC 3339, in UTC.
+    pub time: String,
+    pub warning: bool,
+    pub text: String,
+}
+
+impl Daemon {
+    pub(super) fn note_reload(&mut self, result: &anyhow::Result<()>) {
+        metrics::reloaded(result.is_ok());
+        self.view.reload_error = result.as_ref().err().map(|error| format!("{error:#}"));
+        match &self.view.reload_error {
+            Some(error) => self.note(true, format!("reload refused, nothing changed: {error}")),
+            None => {
+                self.note(false, "reloaded".into());
+                self.note_overrides();
+            }
+        }
+    }
+
+    pub(super) fn note_overrides(&self) {
+        for (service, backend, change) in self.control.overrides().iter() {
+            tracing::info!("service {service:?}: backend {backend:?} is overridden: {change}");
+        }
+    }
+
+    /// Logs a line, and keeps it for `status`.
+    pub(super) fn note(&mut self, warning: bool, text: String) {
+        if warning {
+            tracing::warn!("{text}");
+        } else {
+            tracing::info!("{text}");
+        }
+        if self.view.history.len() == HISTORY {
+            self.view.history.pop_front();
+        }
+        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        self.view.history.push_back(Arc::new(Happening { time, warning, text }));
+        self.view_changed = true;
+    }
+}
