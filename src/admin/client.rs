@@ -13,7 +13,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Method, Request, StatusCode, body::Bytes, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use serde::{Serialize, de::DeserializeOwned};
-use std::{fs, os::unix::fs::MetadataExt, path::PathBuf};
+use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::UnixStream,
@@ -78,8 +78,14 @@ impl Client {
         let call = async { exchange(UnixStream::connect(&path).await?, request, usize::MAX).await };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let answer = runtime.block_on(async { timeout(SOCKET_TIMEOUT, call).await? });
-        let silent = || format!("no answer from a balancer at {} (see --socket)", path.display());
-        answer.with_context(silent)?.read()
+        let silent = |error: anyhow::Error| {
+            let kind = error.downcast_ref().map(io::Error::kind);
+            let is_shut_out = kind == Some(io::ErrorKind::PermissionDenied);
+            let mend =
+                if is_shut_out { "run this as its user, or as root" } else { "see --socket" };
+            error.context(format!("no answer from a balancer at {} ({mend})", path.display()))
+        };
+        answer.map_err(silent)?.read()
     }
 
     /// A usual socket that a stranger has planted is passed over.

@@ -129,14 +129,14 @@ fn destination(
         return Ok(listen);
     }
     if listen.port() == 0 {
-        bail!("the service listens on {text}: say with `to` which port the client uses");
+        bail!("the service listens on {text}: say which port the client connects to (--to)");
     }
     if !listen.ip().is_unspecified() {
         return Ok(listen);
     }
     let ip = crate::net::source_towards(query.client).with_context(|| {
-        format!("the service listens on {text}: say with `to` which address the client uses")
+        format!("the service listens on {text}: say which address the client connects to (--to)")
     })?;
-    notes.push(format!("supposing that the client connects to {ip}; give `to` if it does not"));
+    notes.push(format!("supposing that the client connects to {ip}; --to names another address"));
     Ok(SocketAddr::new(ip, listen.port()))
 }

@@ -83,7 +83,7 @@ impl Listeners {
         };
         let socket = socket.with_context(|| {
             format!(
-                "cannot open the control socket {} (see `socket` under [admin])",
+                "cannot open the control socket {} (see --socket, or `socket` under [admin])",
                 path.display()
             )
         })?;
@@ -99,7 +99,7 @@ impl Listeners {
             let kept = inherited.http.filter(|(old, _)| *old == address);
             let http = kept.map_or_else(|| TcpListener::bind(address), |(_, http)| Ok(http.into()));
             let http = http.with_context(|| {
-                format!("cannot listen on the admin address {address} (see `http` under [admin])")
+                format!("cannot listen on the admin address {address} (see --http, or `http` under [admin])")
             })?;
             http.set_nonblocking(true)?;
             listeners.http = Some(http);

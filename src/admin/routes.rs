@@ -8,6 +8,7 @@ use crate::{
     daemon::Handle,
     fleet::{Announcements, peers},
     metrics,
+    snapshot::Service,
     upgrade::Identity,
 };
 use anyhow::Context;
@@ -108,13 +109,14 @@ async fn flows(
 ) -> Result<Response, Refusal> {
     let Query(StatusQuery { service }) = query?;
     api.json(move |daemon| {
-        if let Some(name) = &service {
-            let forward = super::explain::find(&daemon.view().snapshot, name)?.config.forward;
-            anyhow::ensure!(
-                forward == Forward::Nat,
-                "only forward = \"nat\" keeps flows' addresses"
-            );
-        }
+        let snapshot = &daemon.view().snapshot;
+        let is_nat = |service: &Service| service.config.forward == Forward::Nat;
+        let named =
+            service.as_deref().map(|name| super::explain::find(snapshot, name)).transpose()?;
+        anyhow::ensure!(
+            named.map_or_else(|| snapshot.services.iter().any(|one| is_nat(one)), is_nat),
+            "only flows under forward = \"nat\" can be listed"
+        );
         Ok(daemon.packet_path().flows(service.as_deref()))
     })
     .await

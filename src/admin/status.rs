@@ -34,6 +34,9 @@ pub struct Status {
     pub file: Option<PathBuf>,
     pub http: Option<SocketAddr>,
     pub ready: bool,
+    /// The installed binary asks the running one, which may be older and lack a field.
+    #[serde(default)]
+    pub stopping: bool,
     /// Nothing without a `route_table`.
     pub announcements: Option<Announcements>,
     pub generation: u64,
@@ -178,6 +181,7 @@ impl Status {
             file: daemon.file.clone(),
             http: daemon.http,
             ready: view.ready,
+            stopping: view.stopping,
             announcements: view.announcements.clone(),
             generation: view.snapshot.generation,
             reload_error: view.reload_error.clone(),

@@ -2,12 +2,14 @@
 
 use super::output::plain;
 use crate::{
-    admin::{Changed, Client, ServiceStatus},
+    admin::{BackendStatus, Changed, Client, ServiceStatus, State},
+    config,
     control::{Action, Command},
 };
 use anyhow::{Context, ensure};
 use std::{
     io::{self, Write},
+    net::SocketAddr,
     thread,
     time::{Duration, Instant},
 };
@@ -29,7 +31,7 @@ pub struct Args {
     /// With `add`: use it only when no other backend is up
     #[arg(long)]
     backup: bool,
-    /// With `drain`: return once the backend has no flows
+    /// With `drain` or `remove`: return once the backend has no flows
     #[arg(long)]
     wait: bool,
     /// With --wait: fail if flows remain after this long; the drain goes on
@@ -45,38 +47,74 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let status = balancer.status(Some(&service))?;
         status.services.into_iter().next().context("the service is gone")
     };
+    let (mut subject, mut awaited, mut has_left) = (backend.clone(), Vec::new(), false);
     if args.wait {
-        ensure!(action == Action::Drain, "only `drain` takes --wait");
         ensure!(
-            status()?.counts_flows,
+            matches!(action, Action::Drain | Action::Remove),
+            "only `drain` and `remove` take --wait"
+        );
+        let before = status()?;
+        ensure!(
+            before.counts_flows,
             "service {service:?} does not count flows, so --wait could not know when they end"
         );
+        // A backend's flows may be at an address that it has since left.
+        let named = || before.backends.iter().filter(|listed| is_called(listed, &backend));
+        awaited.extend(named().map(|listed| listed.address));
+        has_left = !awaited.is_empty() && named().all(|listed| listed.state == State::Removed);
     }
-    let command = Command { action, service: service.clone(), backend, weight, name, backup };
-    let changed = balancer.command(&command)?;
-    let subject = format!("{} {}", plain(&service), plain(&changed.backend));
-    let change = changed.change.as_ref().map_or("no override".into(), ToString::to_string);
-    // A closed pipe must not cut the wait short, and pass for its success.
-    let said = writeln!(io::stdout(), "{subject}: {change}");
-    if changed.serving == 0 {
-        eprintln!("warning: no backend of service {service:?} is taking new flows");
+    let mut said = Ok(());
+    if !has_left {
+        let command = Command { action, service: service.clone(), backend, weight, name, backup };
+        let changed = balancer.command(&command)?;
+        subject = changed.backend.to_string();
+        let outcome = action.outcome(changed.change.as_ref());
+        // A closed pipe must not cut the wait short, and pass for its success.
+        said = writeln!(io::stdout(), "{} {}: {outcome}", plain(&service), plain(&subject));
+        // An override can be reset after its service has gone.
+        status().iter().for_each(|after| warn(&command, &changed, after));
+        awaited.extend(changed.addresses);
     }
     if args.wait {
-        wait_for_flows(&changed, args.timeout, status)?;
-        writeln!(io::stdout(), "{subject}: no flows are left")?;
+        wait_for_flows(&awaited, args.timeout, status)?;
+        writeln!(io::stdout(), "{} {}: no flows are left", plain(&service), plain(&subject))?;
     }
     Ok(said?)
 }
 
+fn is_called(backend: &BackendStatus, text: &str) -> bool {
+    backend.name == config::normal(text)
+        || text.parse() == Ok(backend.address)
+        || text.parse() == Ok(backend.address.ip())
+}
+
+/// Says so if the command leaves something without the traffic that it was meant to have.
+fn warn(command: &Command, changed: &Changed, after: &ServiceStatus) {
+    if matches!(command.action, Action::Add | Action::Enable | Action::Reset) {
+        let ours = after.backends.iter().filter(|b| changed.addresses.contains(&b.address));
+        for BackendStatus { name, state, failure, .. } in ours {
+            if matches!(state, State::Down | State::Draining) {
+                let why =
+                    failure.as_ref().map(|why| format!(": {}", plain(why))).unwrap_or_default();
+                eprintln!("warning: {} is {state}{why}", plain(name));
+            }
+        }
+        after.warnings.iter().for_each(|warning| eprintln!("warning: {}", plain(warning)));
+    }
+    if changed.serving == 0 {
+        eprintln!("warning: no backend of service {:?} is taking new flows", command.service);
+    }
+}
+
 fn wait_for_flows(
-    drained: &Changed,
+    addresses: &[SocketAddr],
     timeout: Option<Duration>,
     status: impl Fn() -> anyhow::Result<ServiceStatus>,
 ) -> anyhow::Result<()> {
     let start = Instant::now();
     loop {
         let service = status()?;
-        let ours = || service.backends.iter().filter(|b| drained.addresses.contains(&b.address));
+        let ours = || service.backends.iter().filter(|b| addresses.contains(&b.address));
         ensure!(!ours().any(|backend| backend.serving), "the backend has been enabled again");
         let flows: Option<u64> = ours().map(|backend| backend.traffic.live_flows).sum();
         let flows = flows.context("the service no longer counts flows")?;

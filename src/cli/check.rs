@@ -2,7 +2,7 @@
 
 use super::output::count;
 use crate::{
-    config::{Config, Protocol, Service},
+    config::{Admin, Config, Protocol, Service},
     control::Control,
     daemon::state,
     dns,
@@ -10,18 +10,19 @@ use crate::{
     kernel, net,
 };
 use anyhow::ensure;
+use rustix::fs::{Access, access};
 use std::{
     collections::BTreeSet,
     io::{self, ErrorKind, Write},
     net::SocketAddr,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Instant,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The config file
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", default_value = "/etc/maglev/maglev.toml")]
     config: PathBuf,
     /// Check only the file, as on a machine that will not run it
     #[arg(long)]
@@ -79,6 +80,7 @@ fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
     if let Some(Err(error)) = config.fleet.route_table.map(routes::check) {
         problems.push(format!("{error:#}"));
     }
+    problems.extend(path_problems(config));
     match state::load(&config.admin.state_dir) {
         Ok(overrides) => {
             problems.extend(Control::new(config.clone(), overrides, Instant::now()).err())
@@ -86,6 +88,23 @@ fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
         Err(error) => problems.push(format!("{error:#}")),
     }
     Ok(problems)
+}
+
+/// The places that the balancer writes to. It makes any folder but the access log's.
+fn path_problems(config: &Config) -> Vec<String> {
+    let Admin { socket, state_dir, .. } = &config.admin;
+    let log = config.proxy.access_log.as_deref().filter(|&path| path != "-");
+    let places = [
+        ("access_log", log, 2),
+        ("socket", socket.parent(), usize::MAX),
+        ("state_dir", Some(state_dir.as_path()), usize::MAX),
+    ];
+    let problem = |(key, path, levels): (_, Option<&Path>, _)| {
+        let nearest = path?.ancestors().take(levels).find(|place| place.exists());
+        let error = access(nearest.unwrap_or(path?), Access::WRITE_OK).err()?;
+        Some(format!("cannot write to {}: {error}: mend that, or `{key}`", path?.display()))
+    };
+    places.into_iter().filter_map(problem).collect()
 }
 
 /// A port in use is no problem, since the balancer itself may be what is using it.

@@ -1,7 +1,10 @@
 //! `maglev detach`
 
 use crate::{config::Config, fleet, kernel};
-use std::path::PathBuf;
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,5 +16,6 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let config = args.config.map(|file| Config::load(&file)).transpose()?;
     kernel::detach(config.and_then(|config| config.packet.pin_dir).as_deref())?;
-    fleet::routes::clear()
+    fleet::routes::clear()?;
+    Ok(writeln!(io::stdout(), "no program, pinned flow or route of maglev's is left here")?)
 }

@@ -9,16 +9,20 @@ pub struct Args {
     /// The service's name
     service: String,
     /// The client's address
-    #[arg(value_name = "CLIENT_IP:PORT")]
+    #[arg(value_name = "CLIENT_IP:PORT", value_parser = address)]
     client: SocketAddr,
     /// The address that the client connects to, if the service listens on several
-    #[arg(long, value_name = "IP:PORT")]
+    #[arg(long, value_name = "IP:PORT", value_parser = address)]
     to: Option<SocketAddr>,
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     balancer: Client,
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.parse().or(Err("expected an address and a port, such as 198.51.100.7:40000"))
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {

@@ -25,7 +25,7 @@ pub fn plain(text: &str) -> Cow<'_, str> {
 }
 
 pub fn percent(share: f64) -> String {
-    format!("{:.2}%", share * 100.0)
+    if share > 0.0 && share < 0.00005 { "<0.01%".into() } else { format!("{:.2}%", share * 100.0) }
 }
 
 /// "1 service", or "2 services".
@@ -35,7 +35,7 @@ pub fn count(number: usize, noun: &str) -> String {
 
 pub fn overrides(out: &mut impl Write, overrides: &[OverrideStatus]) -> io::Result<()> {
     if !overrides.is_empty() {
-        writeln!(out, "\nOverrides of the file (`maglev backend reset` undoes one):")?;
+        writeln!(out, "\nOverrides (`maglev backend reset` undoes one):")?;
     }
     for OverrideStatus { service, backend, change, in_effect } in overrides {
         let remark = if *in_effect { "" } else { " (no such backend now)" };

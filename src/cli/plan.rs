@@ -6,6 +6,7 @@ use crate::{
     config::{Name, Source},
     control::{Change, ServicePlan, ShareChange},
 };
+use anyhow::Context;
 use std::{
     io::{self, Write},
     path::PathBuf,
@@ -16,9 +17,9 @@ const MOVES: usize = 12;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The config file to compare with what is running
+    /// The config file to compare with what is running [default: the one that a reload would read]
     #[arg(short, long, value_name = "FILE")]
-    config: PathBuf,
+    config: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -27,7 +28,15 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let plan = args.balancer.plan(&Source::read(&args.config)?)?;
+    let file = match args.config {
+        Some(file) => file,
+        None => args
+            .balancer
+            .status(None)?
+            .file
+            .context("the balancer has no file: give one with -c")?,
+    };
+    let plan = args.balancer.plan(&Source::read(&file)?)?;
     if args.json {
         return output::json(&plan);
     }
@@ -46,6 +55,7 @@ fn write_service(out: &mut impl Write, plan: &ServicePlan) -> io::Result<()> {
     match plan.change {
         Change::Added => writeln!(out, "{name}: added")?,
         Change::Removed => return writeln!(out, "{name}: removed\n"),
+        _ if plan.moves.is_empty() => writeln!(out, "{name}: changed, and no client would move")?,
         _ => writeln!(out, "{name}: {about}{} of clients would move", percent(plan.moved))?,
     }
     writeln!(out, "  BACKEND\tNOW\tTHEN")?;
@@ -59,7 +69,8 @@ fn write_service(out: &mut impl Write, plan: &ServicePlan) -> io::Result<()> {
     let who = |name: &Option<Name>| plain(name.as_deref().unwrap_or("(refused)")).into_owned();
     let (shown, rest) = plan.moves.split_at(plan.moves.len().min(MOVES));
     for step in shown {
-        writeln!(out, "  {}\t{}\t{}", who(&step.from), who(&step.to), percent(step.share))?;
+        let to = if step.to == step.from { "(its new address)".into() } else { who(&step.to) };
+        writeln!(out, "  {}\t{to}\t{}", who(&step.from), percent(step.share))?;
     }
     if !rest.is_empty() {
         let share = percent(rest.iter().map(|step| step.share).sum());

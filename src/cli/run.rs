@@ -98,14 +98,25 @@ impl Quick {
             ("forward", self.forward),
         ]);
         service.insert("backends".into(), self.backend.into());
-        let admin = table(&[("http", self.http), ("socket", self.socket)]);
-        let file = [("admin", Value::from(admin)), ("service", vec![service].into())];
-        let file: Table = file.into_iter().map(|(key, value)| (key.into(), value)).collect();
-        let source = Source { path: None, text: file.to_string() };
+        let mut admin = table(&[("http", self.http), ("socket", self.socket)]);
+        let file = |admin: &Table| {
+            let parts =
+                [("admin", Value::from(admin.clone())), ("service", vec![service.clone()].into())];
+            Source {
+                path: None,
+                text: Table::from_iter(parts.map(|(key, v)| (key.into(), v))).to_string(),
+            }
+        };
         // Its lines and columns would mean nothing to the user.
-        match source.check().map_err(anyhow::Error::downcast::<config::Error>) {
-            Err(Ok(error)) => Err(anyhow!(error.message)),
-            _ => Ok(source),
-        }
+        let config =
+            file(&admin).check().map_err(|error| match error.downcast::<config::Error>() {
+                Ok(error) => anyhow!(error.message),
+                Err(other) => other,
+            })?;
+        // Every such service has the same name, so overrides are kept apart by its address.
+        let config::Service { protocol, listen, .. } = &*config.services[0];
+        let folder = config.admin.state_dir.join(format!("{}-{listen}", protocol.word()));
+        admin.insert("state_dir".into(), folder.to_string_lossy().as_ref().into());
+        Ok(file(&admin))
     }
 }

@@ -5,7 +5,7 @@ use crate::{
     admin::{BackendStatus, Client, ServiceStatus, Status},
     plane::{Chains, Drops},
 };
-use indicatif::{HumanBytes, HumanDuration};
+use indicatif::{DecimalBytes, HumanDuration};
 use std::{
     io::{self, Write},
     time::{Duration, UNIX_EPOCH},
@@ -35,7 +35,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 fn write_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
     let Status { version, pid, .. } = status;
     let age = (UNIX_EPOCH + Duration::from_secs(status.started)).elapsed().unwrap_or_default();
-    let ready = if status.ready { "ready" } else { "not ready" };
+    let ready = match status {
+        Status { ready: true, .. } => "ready",
+        Status { stopping: true, .. } => "stopping",
+        _ => "starting",
+    };
     writeln!(out, "maglev {version}, process {pid}, running for {}, {ready}", HumanDuration(age))?;
     if let Some(error) = &status.reload_error {
         writeln!(out, "warning: the last reload was refused: {}", plain(error))?;
@@ -62,7 +66,7 @@ fn write_service(out: &mut impl Write, service: &ServiceStatus) -> io::Result<()
         let BackendStatus { address, state, weight, traffic, .. } = backend;
         let live = traffic.live_flows.map_or("-".into(), |flows| flows.to_string());
         let (name, share) = (plain(&backend.name), percent(backend.share));
-        let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(HumanBytes);
+        let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(DecimalBytes);
         write!(out, "  {name}\t{address}\t{state}\t{weight}\t{share}\t{live}\t")?;
         write!(out, "{}\t{bytes_in}\t{bytes_out}", traffic.flows)?;
         let remarks = [

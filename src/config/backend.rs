@@ -87,6 +87,10 @@ impl Service {
     /// Reads a backend's address as this service needs it.
     pub fn target(&self, text: &str) -> Result<Target, String> {
         let (host, port) = split_port(text)?;
+        let ip = host.parse::<IpAddr>().ok();
+        if ip.is_none() && !is_host_name(host) {
+            return Err(format!("{host:?} is neither an IP address nor a DNS name"));
+        }
         let own_port = self.listen.port();
         let port = match port {
             Some(_) if own_port == 0 => {
@@ -106,14 +110,9 @@ impl Service {
                 ));
             }
         };
-        match host.parse::<IpAddr>() {
-            Ok(ip) => {
-                let address = SocketAddr::new(ip.to_canonical(), port);
-                self.can_reach(address).map(|()| Target::Address(address))
-            }
-            Err(_) if is_host_name(host) => Ok(Target::Host(host.to_lowercase().into(), port)),
-            Err(_) => Err(format!("{host:?} is neither an IP address nor a DNS name")),
-        }
+        let Some(ip) = ip else { return Ok(Target::Host(host.to_lowercase().into(), port)) };
+        let address = SocketAddr::new(ip.to_canonical(), port);
+        self.can_reach(address).map(|()| Target::Address(address))
     }
 
     /// Whether this service could forward to `address`.

@@ -63,7 +63,10 @@ impl Config {
     }
 
     fn read(file: &mut Section) -> reader::Result<Self> {
-        Ok(Self { services: file.require("service", read_services)?, ..Self::read_settings(file)? })
+        file.refuse(true, &["health"], "it belongs to one service: write [service.health]")?;
+        let settings = Self::read_settings(file)?;
+        let services = file.require("service", |list| read_services(list, settings.admin.http))?;
+        Ok(Self { services, ..settings })
     }
 
     fn read_settings(file: &mut Section) -> reader::Result<Self> {
@@ -116,10 +119,7 @@ impl Source {
     pub fn check(&self) -> anyhow::Result<Config> {
         let folder = self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         let read = || {
-            let file = toml::de::DeTable::parse(&self.text).map_err(|error| Fault {
-                span: error.span().unwrap_or_default(),
-                message: error.message().into(),
-            })?;
+            let file = toml::de::DeTable::parse(&self.text).map_err(Fault::from)?;
             Section::new("file", 0..0, Some(file.get_ref()), folder).read(Config::read)
         };
         read().map_err(|fault| self.locate(fault).into())
@@ -155,7 +155,7 @@ impl std::fmt::Display for Error {
 impl std::error::Error for Error {}
 
 /// Reads every service, and applies the rules that span services.
-fn read_services(list: Value) -> reader::Result<Vec<Arc<Service>>> {
+fn read_services(list: Value, admin: Option<SocketAddr>) -> reader::Result<Vec<Arc<Service>>> {
     let mut names = HashSet::new();
     let mut by_port: HashMap<_, Vec<Arc<Service>>> = HashMap::new();
     let (mut backends, mut slots) = (0, 0);
@@ -175,6 +175,11 @@ fn read_services(list: Value) -> reader::Result<Vec<Arc<Service>>> {
                 return Err(section.fault("listen", message));
             }
             neighbours.push(service.clone());
+            if let Some(admin) = admin.filter(|&admin| service.takes_tcp_to(admin)) {
+                let message =
+                    format!("the admin address is {admin}: change this, or `http` under [admin]");
+                return Err(section.fault("listen", message));
+            }
 
             backends += service.backends.len();
             slots += u64::from(service.table_size.get());

@@ -18,6 +18,18 @@ pub struct Fault {
     pub message: String,
 }
 
+impl From<toml::de::Error> for Fault {
+    fn from(error: toml::de::Error) -> Self {
+        // TOML takes a bare IP address for a number with too many points.
+        let is_number = error.message().starts_with("invalid float");
+        let hint = if is_number { ": an address needs quotes" } else { "" };
+        Self {
+            span: error.span().unwrap_or_default(),
+            message: format!("{}{hint}", error.message()),
+        }
+    }
+}
+
 pub type Result<T> = std::result::Result<T, Fault>;
 
 /// A set of words that a key accepts.
@@ -60,7 +72,20 @@ impl<'a> Value<'a> {
         self,
         parse: impl FnOnce(&str) -> std::result::Result<T, E>,
     ) -> Result<T> {
-        parse(self.text()?.trim()).map_err(|error| self.fault(error))
+        // For `8080` or `true`, what the parser wants says more than that quotes are missing.
+        let text = match self.toml.get_ref() {
+            DeValue::Integer(digits) => digits.as_str(),
+            DeValue::Boolean(flag) => {
+                if *flag {
+                    "true"
+                } else {
+                    "false"
+                }
+            }
+            _ => self.text()?,
+        };
+        let value = parse(text.trim()).map_err(|error| self.fault(error))?;
+        self.text().map(|_| value)
     }
 
     pub fn flag(self) -> Result<bool> {
@@ -108,11 +133,12 @@ impl<'a> Value<'a> {
     }
 
     pub fn keyword<T: Keyword>(self) -> Result<T> {
-        let text = self.text()?.trim();
-        let found = T::WORDS.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
-        found.map(|&(_, value)| value).ok_or_else(|| {
-            let words: Vec<_> = T::WORDS.iter().map(|&(word, _)| word).collect();
-            self.fault(format!("{text:?} is not one of {}", words.join(", ")))
+        self.parsed(|text| {
+            let found = T::WORDS.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
+            found.map(|&(_, value)| value).ok_or_else(|| {
+                let words: Vec<_> = T::WORDS.iter().map(|&(word, _)| word).collect();
+                format!("{text:?} is not one of {}", words.join(", "))
+            })
         })
     }
 
@@ -171,7 +197,9 @@ impl<'a> Section<'a> {
     pub fn read<T>(mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let value = read(&mut self)?;
         let mut unused = self.known.clone();
-        for key in self.table.into_iter().flat_map(DeTable::keys) {
+        let mut keys: Vec<_> = self.table.into_iter().flat_map(DeTable::keys).collect();
+        keys.sort_by_key(|key| key.span().start);
+        for key in keys {
             let matches = |known: &&str| known.eq_ignore_ascii_case(key.get_ref());
             let message = if unused.iter().any(matches) {
                 unused.retain(|known| !matches(known));
@@ -193,6 +221,10 @@ impl<'a> Section<'a> {
     fn find(&self, key: &'static str) -> Option<Value<'a>> {
         let (_, toml) = self.table?.iter().find(|(k, _)| k.get_ref().eq_ignore_ascii_case(key))?;
         Some(Value { key, toml, folder: self.folder })
+    }
+
+    pub fn is_flag(&self, key: &'static str) -> bool {
+        self.find(key).is_some_and(|value| value.flag().is_ok())
     }
 
     pub fn get<T>(
@@ -260,6 +292,22 @@ impl<'a> Section<'a> {
     }
 }
 
+/// What other balancers call some of our keys.
+const SYNONYMS: [(&str, &str); 10] = [
+    ("balance", "algorithm"),
+    ("bind", "listen"),
+    ("check", "health"),
+    ("inter", "interval"),
+    ("max_conns", "max_connections"),
+    ("maxconn", "max_connections"),
+    ("mode", "protocol"),
+    ("proxy_protocol", "send_proxy"),
+    ("server", "backends"),
+    ("servers", "backends"),
+];
+
 fn resembles(typed: &str, known: &str) -> bool {
-    typed.len() < 64 && strsim::osa_distance(&typed.to_lowercase(), known) <= 1 + known.len() / 8
+    let typed = typed.to_lowercase();
+    SYNONYMS.contains(&(&typed, known))
+        || typed.len() < 64 && strsim::osa_distance(&typed, known) <= 1 + known.len() / 8
 }

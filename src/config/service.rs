@@ -74,6 +74,7 @@ impl Service {
             if algorithm == Algorithm::Nginx { HashOn::Source } else { HashOn::FiveTuple };
         let usual_idle = if protocol == Protocol::Tcp { HOUR } else { 60 * SECOND };
         let size = s.get("table_size", |v| v.number(2..=limits::TABLE_SIZE))?;
+        s.refuse(s.is_flag("health"), &["health"], "write a table, such as { kind = \"none\" }")?;
         let (health, passive) =
             s.section("health", |s| health::read(s, listen, protocol, forward))?;
         let mut service = Self {
@@ -221,9 +222,20 @@ impl Service {
 
     /// Whether two services on one protocol and port would compete for traffic.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
-        let (a, b) = (self.listen.ip(), other.listen.ip());
-        let both_bind = !self.forward.is_packet() && !other.forward.is_packet();
-        a == b || both_bind && (covers(a, b) || covers(b, a))
+        self.competes_for(other.listen.ip(), !other.forward.is_packet())
+    }
+
+    /// Whether it would compete with another TCP listener of this host.
+    pub(super) fn takes_tcp_to(&self, other: SocketAddr) -> bool {
+        (self.protocol, self.listen.port()) == (Protocol::Tcp, other.port())
+            && other.port() != 0
+            && self.competes_for(other.ip(), true)
+    }
+
+    /// Wildcards clash only between two sockets.
+    fn competes_for(&self, other: IpAddr, by_socket: bool) -> bool {
+        let (own, both_bind) = (self.listen.ip(), by_socket && !self.forward.is_packet());
+        own == other || both_bind && (covers(own, other) || covers(other, own))
     }
 
     /// `listen` as the file spells it.
@@ -245,7 +257,7 @@ fn listen_address(text: &str) -> std::result::Result<SocketAddr, String> {
     }
     .filter(|address| !address.ip().is_multicast())
     .ok_or_else(|| {
-        format!(r#"{text:?} is not IP:PORT, such as "0.0.0.0:443" or "[2001:db8::1]:443""#)
+        format!(r#"{text:?} is not IP:PORT with a port from 1, such as "0.0.0.0:443" or "[2001:db8::1]:443""#)
     })?;
     address.set_ip(address.ip().to_canonical());
     Ok(address)

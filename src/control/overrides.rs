@@ -91,6 +91,7 @@ pub enum Action {
     /// Take a backend out of the table; its flows go on
     Remove,
     /// Send a backend no new flows, and move nobody else's
+    #[value(alias = "disable")]
     Drain,
     /// Undo a drain, a removal or a weight of 0
     Enable,
@@ -98,6 +99,17 @@ pub enum Action {
     Weight,
     /// Go back to what the file says
     Reset,
+}
+
+impl Action {
+    /// What it came to, given the override that it left.
+    pub fn outcome(self, left: Option<&Override>) -> String {
+        match left {
+            Some(left) => left.to_string(),
+            None if self == Self::Remove => "removed".into(),
+            None => "as configured".into(),
+        }
+    }
 }
 
 impl Overrides {

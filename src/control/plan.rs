@@ -83,7 +83,13 @@ impl Control {
             let about = |text| format!("service {:?}: {text}", service.config.name);
             service.roster.warnings.iter().map(about)
         });
-        Plan { services: services.collect(), warnings: warnings.collect() }
+        let lapsing = self.overrides.iter().filter(|(service, ..)| {
+            self.by_name.contains_key(*service) && !next.by_name.contains_key(*service)
+        });
+        let lapsing = lapsing.map(|(service, backend, change)| {
+            format!("service {service:?} goes, and its override of {backend:?} ({change}) passes to no other")
+        });
+        Plan { services: services.collect(), warnings: warnings.chain(lapsing).collect() }
     }
 }
 

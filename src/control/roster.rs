@@ -169,6 +169,10 @@ impl Draft<'_> {
         for &ip in &lookup.addresses {
             let address = SocketAddr::new(ip, port);
             if let Err(why) = self.service.can_reach(address) {
+                // A name may well have addresses of both families.
+                if ip.is_ipv4() == self.service.listen.is_ipv4() {
+                    warning = Some(format!("an address of {host} is left out: {why}"));
+                }
                 unusable.push(why);
                 continue;
             }

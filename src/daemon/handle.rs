@@ -1,8 +1,8 @@
 //! What other threads hold of a running daemon: its latest state, and a way to ask for changes.
 
-use super::{Event, Happening, planes::Planes};
+use super::{Event, Happening, planes::Planes, reloadable};
 use crate::{
-    config::{Config, Name, Source},
+    config::{Config, Name, Service, Source},
     control::{Answer, Command, Control, Overrides, Plan, Roster},
     dns,
     fleet::Announcements,
@@ -21,7 +21,7 @@ use std::{
 };
 use tokio::{
     sync::{Mutex, oneshot},
-    task::spawn_blocking,
+    task::{block_in_place, spawn_blocking},
 };
 
 /// The daemon's state at one moment. Reading it never waits for the control plane.
@@ -93,6 +93,7 @@ impl Handle {
         let _in_order = self.reading.lock().await;
         let path = self.file.clone().context("this balancer was started without a file");
         let loaded = self.load(move || Source::read(&path?)).await;
+        let loaded = loaded.and_then(|loaded| self.check_reload(&loaded.config).map(|()| loaded));
         self.send(|reply| Event::Reload(loaded.map(Box::new), reply))
     }
 
@@ -104,15 +105,32 @@ impl Handle {
         let check = || read().and_then(|source| Ok((source.check()?, source)));
         let (config, source) = spawn_blocking(check).await??;
         let view = self.view();
-        super::reloadable::check(&view.snapshot.config, &config)?;
         let new_hosts = &config.hosts() - &view.snapshot.config.hosts();
         let answers = dns::resolve_all(new_hosts, &config.name_servers).await;
         Ok(Loaded { source, config, answers })
     }
 
+    fn check_reload(&self, next: &Config) -> anyhow::Result<()> {
+        reloadable::check_settings(&self.view().snapshot.config, next)?;
+        self.check_connections(next)
+    }
+
+    fn check_connections(&self, next: &Config) -> anyhow::Result<()> {
+        let is_in_use = |service: &Service| {
+            let traffic = block_in_place(|| self.traffic(Some(&service.name)));
+            let mut own = traffic.services.iter().filter(|report| report.name == service.name);
+            !service.counts_flows() || own.any(|report| report.total.live_flows > Some(0))
+        };
+        reloadable::check_connections(&self.view().snapshot.config, next, is_in_use)
+    }
+
     /// Starts the installed binary, and returns once it serves in this process's place.
     pub async fn upgrade(&self) -> anyhow::Result<Identity> {
         let _in_order = self.reading.lock().await;
+        // A file that this version cannot read is for the next to judge.
+        if let Some(Ok(next)) = block_in_place(|| self.file.as_deref().map(Config::load)) {
+            self.check_connections(&next)?;
+        }
         let successor = spawn_blocking(Successor::start).await?;
         answer(self.send(|reply| Event::Upgrade(successor, reply))).await
     }
@@ -134,13 +152,15 @@ impl Handle {
     /// Works on a copy of the control plane, which carries on meanwhile.
     pub async fn plan(&self, source: Source) -> anyhow::Result<Plan> {
         let Loaded { config, answers, .. } = self.load(|| Ok(source)).await?;
+        let refusal = self.check_reload(&config).err();
         let current: Box<Control> = answer(self.send(Event::Inspect)).await?;
-        let plan = move || {
+        let compare = move || {
             let now = Instant::now();
-            Ok(current
-                .plan(current.reloaded(config, answers, now).map_err(|why| anyhow!(why))?, now))
+            current.reloaded(config, answers, now).map(|next| current.plan(next, now))
         };
-        spawn_blocking(plan).await?
+        let mut plan = spawn_blocking(compare).await?.map_err(|why| anyhow!(why))?;
+        plan.warnings.extend(refusal.map(|why| format!("a reload would be refused: {why}")));
+        Ok(plan)
     }
 
     fn send<T>(

@@ -233,7 +233,7 @@ impl Daemon {
         }
         let Command { service, .. } = command;
         let change = self.control.overrides().of(service).get(&name);
-        let change = change.map_or("no override".into(), ToString::to_string);
+        let change = command.action.outcome(change);
         self.note(false, format!("service {service:?}: backend {name:?}: {change}"));
         Ok(name)
     }

@@ -94,9 +94,9 @@ impl Table {
     pub(super) fn build(pool: Arc<Pool>, seats: Vec<Seat>) -> Self {
         let (slots, pool_shares, fingerprint) = match &*pool {
             Pool::Slots(table) => {
-                let untouched =
-                    (0..).zip(&seats).all(|(index, seat)| seat.serving && seat.backend == index);
-                let walked = if untouched { None } else { table.effective(|i| seats[i].serving) };
+                let all_serve = seats.iter().all(|seat| seat.serving);
+                let untouched = all_serve && (0..).zip(&seats).all(|(n, seat)| seat.backend == n);
+                let walked = if all_serve { None } else { table.effective(|i| seats[i].serving) };
                 let owners = walked.as_ref().unwrap_or(table.owners());
                 let backend = |&member: &u16| seats[usize::from(member)].backend;
                 let slots = (!untouched).then(|| owners.slots().iter().map(backend).collect());

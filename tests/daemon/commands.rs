@@ -98,6 +98,41 @@ fn drain_wait_returns_when_the_last_flow_ends_and_not_before() {
 }
 
 #[test]
+fn drain_wait_counts_the_flows_at_an_address_that_has_left_the_file() {
+    let ([old, new], listen) = (["a", "a"].map(Backend::local), free_address());
+    let balancer = Balancer::start(MAGLEV, &web(listen, &[&old], ""));
+    let (held, _) = connect(listen);
+    balancer.reload(&web(listen, &[&new], ""));
+    let drain = |backend: &str| balancer.command(&["backend", "drain", "--wait", "web", backend]);
+    let mut waiting = Process::spawn(&mut drain("a"));
+    for backend in [&old.address.to_string(), "a"] {
+        assert_has(&refusal(drain(backend).args(["--timeout", "1ms"])), "1 flows remain");
+    }
+    drop(held);
+    assert!(waiting.wait().success());
+}
+
+#[test]
+fn a_backend_that_is_added_and_cannot_serve_draws_a_warning() {
+    let (a, closed) = (Backend::local("a"), free_address().to_string());
+    let balancer = Balancer::start(MAGLEV, &web(free_address(), &[&a], ""));
+    let output = balancer.command(&["backend", "add", "web", &closed]).output().unwrap();
+    assert_has(&String::from_utf8_lossy(&output.stderr), &format!("{closed} is down: "));
+    assert_has(&balancer.ask(&["backend", "remove", "web", &closed]), ": removed");
+}
+
+#[test]
+fn plan_warns_of_a_reload_that_would_be_refused_and_of_overrides_left_behind() {
+    let (a, listen) = (Backend::local("a"), free_address());
+    let balancer = Balancer::start(MAGLEV, &web(listen, &[&a], ""));
+    balancer.ask(&["backend", "drain", "web", "a"]);
+    balancer.write_config(&service("renamed", listen, &[a.toml()], "[proxy]\nthreads = 77"));
+    let plan = balancer.ask(&["plan"]);
+    assert_has(&plan, "its override of \"a\" (drained)");
+    assert_has(&plan, "a reload would be refused: a reload cannot change `threads`");
+}
+
+#[test]
 fn plan_says_what_a_reload_then_moves_and_changes_nothing_itself() {
     let ([a, b, c], listen) = (["a", "b", "c"].map(Backend::local), free_address());
     let balancer = Balancer::start(MAGLEV, &web(listen, &[&a, &b], ""));

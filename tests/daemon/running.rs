@@ -1,6 +1,7 @@
 //! Starting, checking and stopping.
 
 use super::*;
+use maglev_lb::control::{Action, Command as Change};
 use maglev_testkit::{Process, Signal, free_address, stdout_of};
 use std::fs;
 
@@ -9,7 +10,7 @@ fn one_command_runs_a_balancer_without_a_file() {
     let ([a, b], listen) = (["a", "b"].map(Backend::local), free_address());
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("control.sock");
-    let run = |backends: String| {
+    let run_on = |listen: SocketAddr, backends: String| {
         let mut run = Command::new(MAGLEV);
         run.args(
             format!("run --listen {listen} --http 127.0.0.1:0 --backend {backends}").split(' '),
@@ -17,6 +18,7 @@ fn one_command_runs_a_balancer_without_a_file() {
         run.arg("--socket").arg(&socket).env("STATE_DIRECTORY", folder.path());
         run
     };
+    let run = |backends| run_on(listen, backends);
     assert!(
         refusal(&mut run("127.0.0.1".into()))
             .starts_with("error: backends: \"127.0.0.1\" has no port")
@@ -29,12 +31,36 @@ fn one_command_runs_a_balancer_without_a_file() {
     assert_has(&client.reload().unwrap_err().to_string(), "without a file");
     assert_has(&refusal(&mut run(a.address.to_string())), "another balancer is running");
 
+    client.command(&Change::new(Action::Drain, "default", &a.address.to_string())).unwrap();
+
     process.signal(Signal::INT);
     assert!(process.wait().success() && !socket.exists());
     assert_has(
         &refusal(Command::new(MAGLEV).args(["status", "--socket"]).arg(&socket)),
         "no answer",
     );
+
+    // The drain belongs to the service on that address, and to no other.
+    for (listen, overrides) in [(free_address(), 0), (listen, 1)] {
+        let mut process = Process::spawn(&mut run_on(listen, a.address.to_string()));
+        process.wait_until_ready(|| client.status(None).is_ok());
+        assert_eq!(client.status(None).unwrap().overrides.len(), overrides);
+        process.signal(Signal::INT);
+        process.wait();
+    }
+}
+
+#[test]
+fn check_finds_an_access_log_that_cannot_be_opened() {
+    let (a, folder) = (Backend::local("a"), tempfile::tempdir().unwrap());
+    let rest =
+        "[proxy]\naccess_log = \"logs/access\"\n[admin]\nsocket = \"new/s\"\nstate_dir = \"a/b\"";
+    fs::write(folder.path().join("maglev.toml"), web(free_address(), &[&a], rest)).unwrap();
+    let mut check = Command::new(MAGLEV);
+    check.args(["check", "-c", "maglev.toml"]).current_dir(&folder);
+    assert_has(&refusal(&mut check), "logs/access: No such file");
+    fs::create_dir(folder.path().join("logs")).unwrap();
+    assert_has(&stdout_of(&mut check), "this host can run it");
 }
 
 #[test]

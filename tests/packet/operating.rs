@@ -117,6 +117,38 @@ fn an_upgrade_breaks_no_connection(forward: &'static str, hook: &'static str) {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn a_change_of_mode_is_refused_while_it_would_break_connections() {
+    let site = Site::new("nat", "tc", 1);
+    let _servers = site.servers();
+    let nat = site.config(&site.service(V4, [0], "health.kind = \"none\""));
+    let balancer = Balancer::start_on(site.host(), MAGLEV, &nat);
+    let (stream, _) = site.connect(V4);
+    balancer.write_config(&nat.replace("\"nat\"", "\"l2\""));
+    for command in ["reload", "upgrade"] {
+        let output = balancer.command(&[command]).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(said.contains("going from nat to l2 would break"), "{said}");
+        assert_echoes(&stream, 10);
+    }
+    drop(stream);
+    balancer.ask(&["backend", "drain", "--wait", "tcp-V4", "0"]);
+    balancer.ask(&["reload"]);
+    assert_eq!(balancer.status()["services"][0]["forward"], "l2");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_client_on_the_balancer_reaches_a_nat_service_on_an_announced_address() {
+    let site = Site::new("nat", "tc", 1);
+    let _servers = site.servers();
+    let service = site.service(V4, [0], "announce_address = true\nhealth.kind = \"none\"");
+    let _balancer = site.start(&service.replace("10.100.0.1", "10.0.0.50"));
+    let stream = site.host().connect(([10, 0, 0, 50], 80).into()).unwrap();
+    assert_eq!(greeting(stream).unwrap().name, "0");
+}
+
+#[test]
 #[ignore = "needs root and ethtool"]
 fn a_clean_exit_detaches_a_restart_resumes_and_detach_clears_all() {
     let mut site = Site::new("l2", "xdp", 2);

@@ -30,7 +30,23 @@ impl Preference {
 
 pub(crate) fn fill(backends: &Backends, size: TableSize) -> Vec<u16> {
     let preferences: Vec<_> = backends.iter().map(|b| Preference::of(b.name(), size)).collect();
-    populate(&preferences, &quota::turns(backends, size.get()))
+    let size = size.get() as usize;
+    let period = if backends.is_uniform() { backends.len() } else { size };
+    let order = quota::turns(backends, size.min(period + BATCH) as u32);
+    populate(&preferences, &Turns { order, period }, size)
+}
+
+/// Whose turn it is, for each turn. Equal weights repeat, so a short list stands for all theirs.
+struct Turns {
+    order: Vec<u16>,
+    period: usize,
+}
+
+impl Turns {
+    fn batches(&self, turns: Range<usize>) -> impl Iterator<Item = &[u16]> {
+        let starts = turns.clone().step_by(BATCH);
+        starts.map(move |start| &self.order[start % self.period..][..BATCH.min(turns.end - start)])
+    }
 }
 
 /// At each turn, that backend takes the free slot that it likes best.
@@ -38,8 +54,7 @@ pub(crate) fn fill(backends: &Backends, size: TableSize) -> Vec<u16> {
 /// Trying one slot at a time is slow, because the processor cannot guess which try succeeds. But a
 /// taken slot stays taken, so a backend may skip those at any time before its turn, and that can be
 /// done in bulk with no guessing: for several turns of one backend, or for one turn of many.
-fn populate(preferences: &[Preference], turns: &[u16]) -> Vec<u16> {
-    let size = turns.len();
+fn populate(preferences: &[Preference], turns: &Turns, size: usize) -> Vec<u16> {
     let cursors = preferences.iter().map(|&Preference { offset, skip }| Cursor {
         at: fraction(offset, size),
         step: fraction(skip, size),
@@ -49,16 +64,16 @@ fn populate(preferences: &[Preference], turns: &[u16]) -> Vec<u16> {
 
     let ranked = size.saturating_sub(3 * size.isqrt());
     if preferences.len() < BATCH {
-        table.take_from_shortlists(&turns[..ranked]);
+        table.take_from_shortlists(turns.batches(0..ranked));
     } else {
         // The fuller the table, the more slots are tried at once. The percentages are measured.
         let until = |percent_full: usize| (size * percent_full / 100).min(ranked);
-        table.take_in_batches::<1>(&turns[..until(15)]);
-        table.take_in_batches::<2>(&turns[until(15)..until(60)]);
-        table.take_in_batches::<4>(&turns[until(60)..until(85)]);
-        table.take_in_batches::<6>(&turns[until(85)..ranked]);
+        table.take_in_batches::<1>(turns.batches(0..until(15)));
+        table.take_in_batches::<2>(turns.batches(until(15)..until(60)));
+        table.take_in_batches::<4>(turns.batches(until(60)..until(85)));
+        table.take_in_batches::<6>(turns.batches(until(85)..ranked));
     }
-    table.rank(preferences, &turns[ranked..]);
+    table.rank(preferences, &Vec::from_iter(turns.batches(ranked..size)).concat());
     table.slots
 }
 
@@ -120,11 +135,14 @@ impl Filling {
     /// With many backends: moves a batch of them on to free slots, `WIDTH` tries at a time, and then
     /// lets them take their turns, which nearly all succeed at the first try.
     #[inline(never)]
-    fn take_in_batches<const WIDTH: usize>(&mut self, turns: &[u16]) {
+    fn take_in_batches<'a, const WIDTH: usize>(
+        &mut self,
+        batches: impl Iterator<Item = &'a [u16]>,
+    ) {
         let (cursors, free) = (self.cursors.as_mut_slice(), self.free.as_mut_slice());
         let slots = &mut self.slots[..free.len()];
         let mut seeking = [0; BATCH];
-        for batch in turns.chunks(BATCH) {
+        for batch in batches {
             let mut len = batch.len();
             seeking[..len].copy_from_slice(batch);
             while len > 4 {
@@ -154,12 +172,12 @@ impl Filling {
 
     /// With few backends: lists the slots for several of a backend's turns in one sweep.
     #[inline(never)]
-    fn take_from_shortlists(&mut self, turns: &[u16]) {
+    fn take_from_shortlists<'a>(&mut self, batches: impl Iterator<Item = &'a [u16]>) {
         let mut left = self.slots.len();
         let (cursors, free) = (self.cursors.as_mut_slice(), self.free.as_mut_slice());
         let slots = &mut self.slots[..free.len()];
         let mut lists = vec![Shortlist { left: 0..0, slots: [0; SHORTLIST] }; cursors.len()];
-        for turns in turns.chunks(BATCH) {
+        for turns in batches {
             // A longer list is refilled less often, but more of it is taken by others meanwhile.
             let length = (2 * left / cursors.len()).isqrt().clamp(1, SHORTLIST);
             let tries = (length as u64 * free.len() as u64 / left as u64) as usize;
@@ -213,7 +231,8 @@ mod tests {
     fn table(preferences: &[(u32, u32)]) -> Vec<u16> {
         let preferences: Vec<_> =
             preferences.iter().map(|&(offset, skip)| Preference { offset, skip }).collect();
-        populate(&preferences, &(0..preferences.len() as u16).cycle().take(7).collect::<Vec<_>>())
+        let order = (0..preferences.len() as u16).cycle().take(7).collect();
+        populate(&preferences, &Turns { order, period: 7 }, 7)
     }
 
     #[test]

@@ -36,17 +36,18 @@ export function fill(id, children) {
 export const terms = (pairs) => pairs.flatMap(([term, text]) => [make("dt", term), make("dd", text)]);
 
 /** @type {Map<string, number>} */
-const hues = new Map();
+const places = new Map();
 
 /**
  * A backend's colour, which it keeps while the page is open.
  * @param {string} name
  */
 export function colour(name) {
-  // Steps of the golden angle keep any few hues far apart.
-  const hue = hues.get(name) ?? (250 + hues.size * 137.508) % 360;
-  hues.set(name, hue);
-  return `oklch(0.68 0.14 ${hue})`;
+  const place = places.get(name) ?? places.size;
+  places.set(name, place);
+  // Steps of the golden ratio keep any few hues far apart. Red and amber are left to mean trouble.
+  const hue = 130 + 200 * ((0.6 + place * 0.618) % 1);
+  return `oklch(${[0.62, 0.72, 0.8, 0.54][place % 4]} 0.14 ${hue})`;
 }
 
 /** @param {Intl.NumberFormatOptions} options */
