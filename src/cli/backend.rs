@@ -71,8 +71,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let outcome = action.outcome(changed.change.as_ref());
         // A closed pipe must not cut the wait short, and pass for its success.
         said = writeln!(io::stdout(), "{} {}: {outcome}", plain(&service), plain(&subject));
-        // An override can be reset after its service has gone.
-        status().iter().for_each(|after| warn(&command, &changed, after));
+        warn(&command, &changed, status);
         awaited.extend(changed.addresses);
     }
     if args.wait {
@@ -89,8 +88,10 @@ fn is_called(backend: &BackendStatus, text: &str) -> bool {
 }
 
 /// Says so if the command leaves something without the traffic that it was meant to have.
-fn warn(command: &Command, changed: &Changed, after: &ServiceStatus) {
+fn warn(command: &Command, changed: &Changed, status: impl Fn() -> anyhow::Result<ServiceStatus>) {
     if matches!(command.action, Action::Add | Action::Enable | Action::Reset) {
+        // An override can be reset after its service has gone.
+        let Ok(after) = status() else { return };
         let ours = after.backends.iter().filter(|b| changed.addresses.contains(&b.address));
         for BackendStatus { name, state, failure, .. } in ours {
             if matches!(state, State::Down | State::Draining) {

@@ -14,7 +14,7 @@ pub use lookup::Answer;
 pub use memory::Memory;
 pub use overrides::{Action, Command, Override, Overrides};
 pub use plan::{Change, Move, Plan, ServicePlan, ShareChange};
-pub use probes::{Outcome, Probe, ProbeId};
+pub use probes::{Outcome, Probe, ProbeId, replacements};
 pub use roster::Roster;
 
 use crate::{
@@ -144,6 +144,13 @@ impl Control {
             (_, Verdict::Down(why)) => self.warn(format!("{}: {address} is down: {why}", whose())),
             (Verdict::Down(_), _) => self.tell(format!("{}: {address} is up", whose())),
             _ => {}
+        }
+    }
+
+    /// Takes a pass from before the probe was watched as its first result.
+    pub fn passed_already(&mut self, probe: &Probe, now: Instant) {
+        if let Some(id) = self.probes.awaiting(probe) {
+            self.probed(id, Outcome::Passed, now);
         }
     }
 

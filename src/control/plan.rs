@@ -1,6 +1,6 @@
 //! What a change would move: the share of each service's flows, from whom and to whom.
 
-use super::{Control, Outcome, probes::Verdict};
+use super::Control;
 use crate::{config::Name, snapshot::Service};
 use either::Either;
 use rayon::prelude::*;
@@ -64,12 +64,8 @@ pub struct ShareChange {
 impl Control {
     /// Compares `next` with this state, supposing that every new backend passes its first check.
     pub fn plan(&self, mut next: Self, now: Instant) -> Plan {
-        let ids: Vec<_> = next.probes().map(|(id, _)| id).collect();
-        for id in ids {
-            if *next.probes.verdict(Some(id)) == Verdict::Unknown {
-                next.probed(id, Outcome::Passed, now);
-            }
-        }
+        let probes: Vec<_> = next.probes().map(|(_, probe)| probe.clone()).collect();
+        probes.iter().for_each(|probe| next.passed_already(probe, now));
         next.publish(now);
 
         let find = |control: &Self, name: &Name| {

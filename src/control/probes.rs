@@ -1,9 +1,12 @@
 //! The probes that backends need, and the verdict that each one's results add up to.
 
-use crate::config::{self, Check, Forward, Health, Name, ProxyProtocol};
+use crate::{
+    config::{self, Check, Config, Forward, Health, Name, ProxyProtocol},
+    snapshot::Snapshot,
+};
 use serde::{Deserialize, Serialize};
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     hash::{Hash, Hasher},
     net::SocketAddr,
     sync::Arc,
@@ -44,6 +47,24 @@ impl Probe {
             health,
         })
     }
+}
+
+/// The probes of the backends that replace others in going from `current` to `next`, less those
+/// that need the packet path. If they pass beforehand, each table changes once and not twice.
+pub fn replacements(current: &Snapshot, next: &Config) -> HashSet<Probe> {
+    let running: HashMap<_, _> = current.services.iter().map(|s| (&s.config.name, s)).collect();
+    let listed = |service: &config::Service| -> HashSet<_> {
+        service.backends.iter().filter_map(|backend| backend.target.address()).collect()
+    };
+    let mut probes = HashSet::new();
+    for new in next.services.iter().filter(|service| !service.forward.is_direct_return()) {
+        let Some(old) = running.get(&new.name).filter(|old| old.config != *new) else { continue };
+        let (before, after) = (listed(&old.config), listed(new));
+        if !before.is_subset(&after) {
+            probes.extend(after.difference(&before).filter_map(|&at| Probe::new(new, at, None)));
+        }
+    }
+    probes
 }
 
 /// The addresses tell probes apart well enough, and a check may hold kilobytes of certificates.
@@ -148,6 +169,11 @@ impl Probes {
             }
             !watch.users.is_empty()
         });
+    }
+
+    /// The id of `probe`, if it is watched and has no verdict yet.
+    pub fn awaiting(&self, probe: &Probe) -> Option<ProbeId> {
+        self.ids.get(probe).copied().filter(|&id| *self.verdict(Some(id)) == Verdict::Unknown)
     }
 
     pub fn get_mut(&mut self, id: ProbeId) -> Option<&mut Watch> {

@@ -3,9 +3,10 @@
 use super::{Event, Happening, planes::Planes, reloadable};
 use crate::{
     config::{Config, Name, Service, Source},
-    control::{Answer, Command, Control, Overrides, Plan, Roster},
+    control::{Answer, Command, Control, Overrides, Plan, Probe, Roster, replacements},
     dns,
     fleet::Announcements,
+    health::Prober,
     plane::Traffic,
     snapshot::Snapshot,
     upgrade::{Identity, Successor},
@@ -17,12 +18,15 @@ use std::{
     net::SocketAddr,
     path::PathBuf,
     sync::{Arc, mpsc::Sender},
-    time::{Instant, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 use tokio::{
     sync::{Mutex, oneshot},
     task::{block_in_place, spawn_blocking},
 };
+
+/// The longest that a reload is held back for the first checks of backends that replace others.
+const HEAD_START: Duration = Duration::from_millis(250);
 
 /// The daemon's state at one moment. Reading it never waits for the control plane.
 #[derive(Clone, Default)]
@@ -48,6 +52,8 @@ pub(super) struct Loaded {
     pub source: Source,
     pub config: Config,
     pub answers: Vec<(Name, Answer)>,
+    /// Probes of its new backends that have passed already.
+    pub passed: Vec<Probe>,
 }
 
 pub(super) type Reply<T> = oneshot::Sender<anyhow::Result<T>>;
@@ -60,6 +66,7 @@ pub struct Handle {
     pub(super) events: Sender<Event>,
     pub(super) view: ArcSwap<View>,
     pub(super) planes: Planes,
+    pub(super) prober: Arc<Prober>,
     /// Held from reading the file to queueing it, so that an older reading never lands last.
     pub(super) reading: Mutex<()>,
 }
@@ -91,10 +98,16 @@ impl Handle {
     /// Reads the file again and queues it.
     pub(super) async fn begin_reload(&self) -> oneshot::Receiver<anyhow::Result<()>> {
         let _in_order = self.reading.lock().await;
-        let path = self.file.clone().context("this balancer was started without a file");
-        let loaded = self.load(move || Source::read(&path?)).await;
-        let loaded = loaded.and_then(|loaded| self.check_reload(&loaded.config).map(|()| loaded));
+        let loaded = self.load_for_reload().await;
         self.send(|reply| Event::Reload(loaded.map(Box::new), reply))
+    }
+
+    async fn load_for_reload(&self) -> anyhow::Result<Loaded> {
+        let path = self.file.clone().context("this balancer was started without a file")?;
+        let loaded = self.load(move || Source::read(&path)).await?;
+        self.check_reload(&loaded.config)?;
+        let probes = replacements(&self.view().snapshot, &loaded.config);
+        Ok(Loaded { passed: self.prober.passing(probes, HEAD_START).await, ..loaded })
     }
 
     /// Does the slow part of a reload, away from the control plane's thread.
@@ -107,7 +120,7 @@ impl Handle {
         let view = self.view();
         let new_hosts = &config.hosts() - &view.snapshot.config.hosts();
         let answers = dns::resolve_all(new_hosts, &config.name_servers).await;
-        Ok(Loaded { source, config, answers })
+        Ok(Loaded { source, config, answers, passed: Vec::new() })
     }
 
     fn check_reload(&self, next: &Config) -> anyhow::Result<()> {

@@ -19,6 +19,7 @@ use crate::{
     admin,
     config::{Name, Source},
     control::{Answer, Command, Control, Notice, Outcome, ProbeId},
+    health::Prober,
     metrics,
     plane::{Connect, Feedback},
     upgrade::{Identity, Predecessor, Successor},
@@ -107,19 +108,21 @@ impl Daemon {
         let (events, inbox) = mpsc::channel();
         let reporter = events.clone();
         let feedback = Feedback::new(move |connect| drop(reporter.send(Event::Connected(connect))));
+        let planes = Planes::start(&config, feedback)?;
         let handle = Arc::new(Handle {
             file: source.path.clone(),
             http: listeners.http_address(),
             started: SystemTime::now(),
             events: events.clone(),
             view: Default::default(),
-            planes: Planes::start(&config, feedback)?,
+            prober: Arc::new(Prober::new(planes.packet_path.steering())),
+            planes,
             reading: Default::default(),
         });
         let control =
             Control::new(config, overrides, Instant::now()).map_err(|why| anyhow!(why))?;
         runtime.spawn(signals.deliver(handle.clone()));
-        let work = Work::new(runtime.handle().clone(), events, handle.packet_path().steering());
+        let work = Work::new(runtime.handle().clone(), events, handle.prober.clone());
         let mut daemon = Self {
             control: Control::default(),
             source,
@@ -214,9 +217,11 @@ impl Daemon {
         }
     }
 
-    fn reload(&mut self, Loaded { source, config, answers }: Loaded) -> anyhow::Result<()> {
-        let next = self.control.reloaded(config, answers, Instant::now());
-        self.adopt(next.map_err(|why| anyhow!(why))?)?;
+    fn reload(&mut self, Loaded { source, config, answers, passed }: Loaded) -> anyhow::Result<()> {
+        let now = Instant::now();
+        let mut next = self.control.reloaded(config, answers, now).map_err(|why| anyhow!(why))?;
+        passed.iter().for_each(|probe| next.passed_already(probe, now));
+        self.adopt(next)?;
         self.source = source;
         Ok(())
     }

@@ -6,7 +6,6 @@ use crate::{
     control::{Control, Probe, ProbeId},
     dns,
     health::Prober,
-    kernel::Steering,
 };
 use std::{
     collections::HashMap,
@@ -26,16 +25,9 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn new(runtime: runtime::Handle, events: Sender<Event>, steering: Arc<Steering>) -> Self {
+    pub fn new(runtime: runtime::Handle, events: Sender<Event>, prober: Arc<Prober>) -> Self {
         let (probes, lookups) = (Tasks(HashMap::new()), Tasks(HashMap::new()));
-        Self {
-            runtime,
-            events,
-            prober: Arc::new(Prober::new(steering)),
-            probes,
-            lookups,
-            version: 0,
-        }
+        Self { runtime, events, prober, probes, lookups, version: 0 }
     }
 
     /// At a start, lets the probes that need no packet path run while that is being loaded. It

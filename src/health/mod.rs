@@ -12,12 +12,13 @@ use crate::{
 };
 use anyhow::{Context, bail, ensure};
 use rustix::process::{Resource, getrlimit};
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::HashSet, io, sync::Arc, time::Duration};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpStream, UdpSocket},
     sync::Semaphore,
-    time::{Instant, sleep_until, timeout},
+    task::JoinSet,
+    time::{Instant, sleep_until, timeout, timeout_at},
 };
 
 pub struct Prober {
@@ -41,16 +42,34 @@ impl Prober {
         // Probes that start together spread out over their first interval.
         let mut wait = health.interval.mul_f64(0.5 + fastrand::f64());
         loop {
-            let permit = self.in_flight.acquire().await;
-            let start = Instant::now();
-            // Boxed, so that the thousands of probes that are waiting stay small.
-            let result =
-                timeout(health.timeout, Box::pin(run(probe, &self.steering, tls.as_ref()))).await;
-            drop(permit);
-            report(result.map_or_else(|_| timed_out(health.timeout), judge));
+            let (start, outcome) = self.attempt(probe, tls.as_ref()).await;
+            report(outcome);
             sleep_until(start + wait).await;
             wait = jittered(health.interval, health.jitter);
         }
+    }
+
+    /// Runs each of `probes` once, all at the same time. Returns those that pass `within` this long.
+    pub async fn passing(self: &Arc<Self>, probes: HashSet<Probe>, within: Duration) -> Vec<Probe> {
+        let deadline = Instant::now() + within;
+        let attempts = probes.into_iter().map(|probe| {
+            let prober = self.clone();
+            async move {
+                let tls = prober.tls.connector(&probe.health.check);
+                let result = timeout_at(deadline, prober.attempt(&probe, tls.as_ref())).await;
+                matches!(result, Ok((_, Outcome::Passed))).then_some(probe)
+            }
+        });
+        attempts.collect::<JoinSet<_>>().join_all().await.into_iter().flatten().collect()
+    }
+
+    /// One run of a probe, and when it began.
+    async fn attempt(&self, probe: &Probe, tls: Option<&tls::Connector>) -> (Instant, Outcome) {
+        let _permit = self.in_flight.acquire().await;
+        let (start, limit) = (Instant::now(), probe.health.timeout);
+        // Boxed, so that the thousands of probes that are waiting stay small.
+        let result = timeout(limit, Box::pin(run(probe, &self.steering, tls))).await;
+        (start, result.map_or_else(|_| timed_out(limit), judge))
     }
 }
 

@@ -78,6 +78,20 @@ fn reloads_without_pause_break_no_connection_and_show_no_half_table() {
 }
 
 #[test]
+fn a_reload_that_replaces_a_backend_makes_one_change() {
+    let (all, listen) = (["a", "b", "c"].map(Backend::local), free_address());
+    let balancer = Balancer::start(MAGLEV, &web(listen, &[&all[0], &all[1]], ""));
+    let generation = || client(&balancer).status(None).unwrap().generation;
+    let mut others = [&all[2], &all[1]].into_iter().cycle();
+    // On a busy machine a first check can miss its head start.
+    wait_until("a reload is one change", || {
+        let before = generation();
+        balancer.reload(&web(listen, &[&all[0], others.next().unwrap()], ""));
+        generation() == before + 1
+    });
+}
+
+#[test]
 fn a_bad_file_changes_nothing() {
     let ([a, b], listen) = (["a", "b"].map(Backend::local), free_address());
     let balancer = Balancer::start(MAGLEV, &web(listen, &[&a], ""));

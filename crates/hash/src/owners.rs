@@ -63,20 +63,28 @@ impl Owners {
         let names: Vec<_> =
             self.backends.iter().map(|b| xxh64(b.name().as_bytes(), 0).to_le_bytes()).collect();
         let mut digest = Xxh64::new(0);
-        let mut buffer = Vec::new();
-        for chunk in self.slots.chunks(512) {
-            buffer.clear();
-            buffer.extend(chunk.iter().map(|&owner| names[usize::from(owner)]));
-            digest.update(buffer.as_flattened());
+        let mut buffer = [[0; 8]; 512];
+        for chunk in self.slots.chunks(buffer.len()) {
+            buffer
+                .iter_mut()
+                .zip(chunk)
+                .for_each(|(name, &owner)| *name = names[usize::from(owner)]);
+            digest.update(buffer[..chunk.len()].as_flattened());
         }
         digest.digest()
     }
 }
 
 pub(crate) fn counts(owners: &[u16], backends: usize) -> Vec<u32> {
-    let mut counts = vec![0; backends];
-    owners.iter().for_each(|&owner| counts[usize::from(owner)] += 1);
-    counts
+    // Neighbouring slots add to different tallies, so that no addition waits for the one before.
+    let mut tallies = vec![[0; 8]; backends];
+    let mut tally = |run: &[u16]| {
+        run.iter().enumerate().for_each(|(lane, &owner)| tallies[usize::from(owner)][lane] += 1);
+    };
+    let (runs, rest) = owners.as_chunks::<8>();
+    runs.iter().for_each(|run| tally(run));
+    tally(rest);
+    tallies.iter().map(|lanes| lanes.iter().sum()).collect()
 }
 
 /// How many different backends appear among these owners.

@@ -33,6 +33,22 @@ fn a_newcomers_slots_move_once() {
 }
 
 #[test]
+fn a_replacement_that_has_passed_already_joins_in_one_change() {
+    let (mut sim, text) = (Sim::new(&web(&[1, 2, 3], "")), web(&[1, 2, 4], ""));
+    let probes = |text: &str| replacements(sim.control.snapshot(), &Config::parse(text).unwrap());
+    assert!(probes(&web(&[1, 2, 3, 4], "")).is_empty(), "nobody is replaced");
+    let probes = Vec::from_iter(probes(&text));
+    assert_eq!(Vec::from_iter(probes.iter().map(|probe| probe.address)), [address(4)]);
+
+    let planned = sim.control.plan(sim.reloaded(&text), sim.now).services[0].moved;
+    sim.control = sim.reloaded(&text);
+    sim.control.passed_already(&probes[0], sim.now);
+    sim.wait(Duration::ZERO);
+    assert_eq!(sim.serving(), "1 2 4");
+    assert_eq!(sim.web().slots_moved, (planned * 65537.0).round() as u64);
+}
+
+#[test]
 fn five_hundred_services_on_one_pool_share_its_probes_and_its_table() {
     let text: String = (0..500).map(|n| service_file(n, &pool(&[1, 2, 3]), "")).collect();
     let mut sim = Sim::new(&text);
