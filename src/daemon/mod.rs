@@ -37,7 +37,7 @@ use std::{
     },
     time::{Duration, Instant, SystemTime},
 };
-use tokio::runtime::Runtime;
+use tokio::runtime::{Builder, Runtime};
 use upgrade::Estate;
 use work::Work;
 
@@ -93,11 +93,7 @@ impl Daemon {
     pub fn start(source: Source, predecessor: Option<&Predecessor>) -> anyhow::Result<Self> {
         crate::sys::memory::return_freed_tables();
         let config = source.check()?;
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(2)
-            .thread_name("maglev-admin")
-            .enable_all()
-            .build()?;
+        let (runtime, probing) = (threads("maglev-admin")?, threads("maglev-probes")?);
         let signals = runtime.block_on(async { Signals::catch() })?;
         runtime.spawn(metrics::install());
 
@@ -122,7 +118,7 @@ impl Daemon {
         let control =
             Control::new(config, overrides, Instant::now()).map_err(|why| anyhow!(why))?;
         runtime.spawn(signals.deliver(handle.clone()));
-        let work = Work::new(runtime.handle().clone(), events, handle.prober.clone());
+        let work = Work::new(probing, events, handle.prober.clone());
         let mut daemon = Self {
             control: Control::default(),
             source,
@@ -322,6 +318,11 @@ impl Daemon {
         let due = self.settling.extract_if(.., |(by, _)| settled || *by <= now);
         due.for_each(|(_, reply)| reply());
     }
+}
+
+/// Requests and probes each have their own, so that a crowd of either cannot hold up the other.
+fn threads(name: &str) -> std::io::Result<Runtime> {
+    Builder::new_multi_thread().worker_threads(2).thread_name(name).enable_all().build()
 }
 
 fn notify(state: NotifyState) {

@@ -13,10 +13,10 @@ use std::{
     net::SocketAddr,
     sync::{Arc, mpsc::Sender},
 };
-use tokio::{runtime, task::JoinHandle};
+use tokio::{runtime::Runtime, task::JoinHandle};
 
 pub struct Work {
-    runtime: runtime::Handle,
+    runtime: Runtime,
     events: Sender<Event>,
     prober: Arc<Prober>,
     probes: Tasks<ProbeId>,
@@ -25,7 +25,7 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn new(runtime: runtime::Handle, events: Sender<Event>, prober: Arc<Prober>) -> Self {
+    pub fn new(runtime: Runtime, events: Sender<Event>, prober: Arc<Prober>) -> Self {
         let (probes, lookups) = (Tasks(HashMap::new()), Tasks(HashMap::new()));
         Self { runtime, events, prober, probes, lookups, version: 0 }
     }

@@ -1,8 +1,11 @@
 //! The `maglev` binary, run as an operator runs it.
 
 use std::net::SocketAddr;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
+use std::thread::sleep;
+use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -29,6 +32,9 @@ struct Setup {
 impl Drop for Setup {
     fn drop(&mut self) {
         if self.host.is_namespace() {
+            // A successor is not our child, so it may still be dying, with the pins locked.
+            let is_gone = || UnixStream::connect(self.path("control.sock")).is_err();
+            (0..100).take_while(|_| !is_gone()).for_each(|_| sleep(Duration::from_millis(10)));
             drop(self.host.command(&self.binary).arg("detach").output());
         }
     }

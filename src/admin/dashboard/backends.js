@@ -88,8 +88,8 @@ function line({ name, address, state, failure, weight, share, real, traffic }, s
   return make(
     "tr",
     Object.assign(make("td", swatch, name), { title: name }),
-    make("td", address),
-    Object.assign(make(`td.${state}`, standing), { title: standing }),
+    make("td", address === name ? "" : address),
+    make(`td.state.${state}`, standing),
     ...numbers(whole(weight), percent(share), Number.isNaN(real) ? "–" : percent(real)),
     make("td", make("div.bar", bar, tick)),
     ...numbers(traffic.live_flows === null ? "–" : whole(traffic.live_flows), whole(traffic.flows)),
