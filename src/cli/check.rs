@@ -19,6 +19,9 @@ use std::{
     time::Instant,
 };
 
+/// The most warnings, and the most problems, that are printed.
+const SHOWN: usize = 50;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The config file
@@ -45,12 +48,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         return Ok(());
     }
     let findings = kernel::check::examine(&config)?;
-    findings.warnings.iter().try_for_each(|warning| writeln!(out, "warning: {warning}"))?;
+    list(&mut out, "warning", &Vec::from_iter(findings.warnings))?;
     let mut problems = host_problems(&config)?;
     problems.extend(findings.problems);
-    problems.iter().try_for_each(|problem| writeln!(out, "problem: {problem}"))?;
+    list(&mut out, "problem", &problems)?;
     ensure!(problems.is_empty(), "this host has {}", count(problems.len(), "problem"));
     Ok(writeln!(out, "this host can run it")?)
+}
+
+/// One missing route is a problem for every backend behind it, so the list has an end.
+fn list(out: &mut impl Write, kind: &str, findings: &[String]) -> io::Result<()> {
+    let (shown, rest) = findings.split_at(findings.len().min(SHOWN));
+    shown.iter().try_for_each(|finding| writeln!(out, "{kind}: {finding}"))?;
+    if rest.is_empty() { Ok(()) } else { writeln!(out, "and {} more", rest.len()) }
 }
 
 /// What stands in the way on this host, each with its mend.

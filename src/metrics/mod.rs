@@ -74,7 +74,8 @@ pub fn render(status: &Status) -> String {
         text.family("untracked_packets_total", Kind::Counter, help)
             .sample("", table.untracked_packets);
     }
-    let mut drops = text.family("drops_total", Kind::Counter, "Drops outside any service.");
+    let mut drops =
+        text.family("drops_total", Kind::Counter, "Drops that are not counted by service.");
     for (reason, &count) in &status.drops {
         drops.sample(&labels(&[("reason", reason)]), count);
     }
