@@ -84,8 +84,15 @@ impl Site {
         if up {
             // A veth has no address filter, so it would be handed a lost balancer's frames.
             router.ip(&format!("link set lb{n} type bridge_slave flood off"));
+            // With no floods, one that checks no backend would stay unknown to the bridge.
+            router.sh(&format!("bridge fdb replace {} dev lb{n} master static", mac(n)));
         }
     }
+}
+
+/// That of the segment's `n`th host. The balancers come first.
+fn mac(n: usize) -> String {
+    format!("02:00:00:00:01:{n:02x}")
 }
 
 /// Gives the segment's hosts permanent neighbours. Agents talk to one another, and all of a
@@ -94,7 +101,6 @@ fn introduce(lab: &Lab) {
     let balancers = lab.balancers.iter().enumerate().map(|(n, host)| (host, V4.balancer(n)));
     let backends = lab.backends.iter().enumerate().map(|(n, host)| (host, V4.backend(n).ip()));
     let hosts: Vec<_> = balancers.chain(backends).collect();
-    let mac = |n: usize| format!("02:00:00:00:01:{n:02x}");
     let mut neighbours = String::new();
     for (n, (_, address)) in hosts.iter().enumerate() {
         writeln!(neighbours, "neighbour replace {address} lladdr {} dev eth0", mac(n))

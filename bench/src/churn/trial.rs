@@ -162,6 +162,7 @@ impl<'a> Trial<'a> {
 
     fn add_balancer(&mut self) -> anyhow::Result<()> {
         let n = self.site.size.balancers;
+        self.site.set_link(n, true);
         self.nodes.insert(n, Node::start(self.site, self.row, n, &self.pool)?);
         self.site.route(self.nodes.keys().copied());
         Ok(())
