@@ -30,7 +30,8 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 pub struct Connections(RefCell<Table>);
 
 struct Table {
-    entries: Slab<Entry>,
+    /// Boxed, so that spare room costs little, even where the kernel rounds it up to huge pages.
+    entries: Slab<Box<Entry>>,
     buffers: Buffers,
     /// When to wake whom. One timer serves them all, since a timer each would outweigh the entry.
     alarms: BTreeSet<(Instant, usize)>,
@@ -91,7 +92,7 @@ impl Connections {
                 .map(|end| table.remove(key).connection.close(&worker, end))
         }));
         let (task, waker) = (task.abort_handle(), Waker::noop().clone());
-        entries.insert(Entry { connection, task, waker, alarm: None });
+        entries.insert(Box::new(Entry { connection, task, waker, alarm: None }));
     }
 
     /// Closes the connections that `condition` picks.
@@ -115,7 +116,7 @@ impl Connections {
 
 impl Table {
     fn drive(&mut self, worker: &Worker, key: usize, cx: &mut Context) -> Poll<End> {
-        let Entry { connection, waker, alarm, .. } = &mut self.entries[key];
+        let Entry { connection, waker, alarm, .. } = &mut *self.entries[key];
         waker.clone_from(cx.waker());
         loop {
             if let Poll::Ready(end) = connection.poll(worker, &mut self.buffers, cx) {
@@ -148,7 +149,7 @@ impl Table {
     }
 
     fn remove(&mut self, key: usize) -> Entry {
-        let entry = self.entries.remove(key);
+        let entry = *self.entries.remove(key);
         entry.alarm.map(|alarm| self.alarms.remove(&(alarm, key)));
         entry
     }

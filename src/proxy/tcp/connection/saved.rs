@@ -46,7 +46,7 @@ impl Connection {
         self.downstream.empty_pipe()?;
         let streams = [&self.upstream, &self.downstream].map(|stream| {
             bytes.extend_from_slice(stream.held());
-            let Stream { progress, uncounted, .. } = *stream;
+            let Stream { progress, uncounted, .. } = **stream;
             SavedStream { progress, held: stream.held().len(), uncounted }
         });
         let due_in = self.due.duration_since(Instant::now());
