@@ -87,7 +87,8 @@ impl Roster {
         let id = free.next().with_context(|| {
             let most = all_ids().count();
             format!(
-                "the packet path holds {most} backends at most, with removed ones that have flows"
+                "the packet path holds {most} backends at most, counting removed ones until their \
+                 flows have ended and {QUARANTINE} s have passed"
             )
         })?;
         counters::reset(maps, id);
