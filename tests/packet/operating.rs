@@ -17,7 +17,7 @@ fn a_check_goes_the_way_that_traffic_goes(forward: &'static str, hook: &'static 
     let mut site = Site::new(forward, hook, 2);
     let (family, over) = if forward == "gue" { (V6, V4) } else { (V4, V4) };
     // The balancer may hold the service's address itself.
-    site.host().ip(&format!("address add {} dev lo", family.service().ip()));
+    site.host().address("lo", &family.service().ip().to_string());
     let servers = site.servers();
     // These answer a check of the backends' own addresses, whatever becomes of the service's.
     let _decoys = [0, 1].map(|n| site.lab.server(n, false));

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use socket2::{Domain, Socket, Type};
 
-use crate::{PATIENCE, stdout_of};
+use crate::{PATIENCE, stdout_of, wait_until};
 
 /// A network stack. Clones name the same one.
 ///
@@ -30,7 +30,7 @@ impl Host {
         Self { namespace: None }
     }
 
-    /// A new network namespace with `lo` up and IPv6 addresses usable at once. Needs root.
+    /// A new network namespace with `lo` up and no search for duplicate addresses. Needs root.
     #[track_caller]
     pub fn namespace() -> Self {
         let mut holder = Command::new("unshare")
@@ -115,18 +115,28 @@ impl Host {
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    /// Joins `device` here to `peer_device` on `peer` by a veth pair, and brings both up.
+    /// Joins `device` here to `peer_device` on `peer` by a veth pair that carries at once.
     #[track_caller]
     pub fn veth(&self, device: &str, peer: &Host, peer_device: &str) {
         let there = peer.path();
         self.ip(&format!("link add {device} up type veth peer name {peer_device} netns {there}"));
         peer.ip(&format!("link set {peer_device} up"));
+        // The end that came up first drops what it sends until a kernel worker sees its carrier.
+        wait_until("the link is up", || {
+            self.ip(&format!("link show {device}")).contains("state UP")
+        });
     }
 
-    /// Gives `device` an address, such as `10.0.0.1/24`.
+    /// Gives `device` an address, such as `10.0.0.1/24`, that works by the time this returns.
     #[track_caller]
     pub fn address(&self, device: &str, cidr: &str) {
         self.ip(&format!("address add {cidr} dev {device}"));
+        // A kernel worker finishes an IPv6 address, and adds its local route last. Until then
+        // binding fails; with `nodad` it succeeds, but packets are lost.
+        if let Some(ip) = cidr.split('/').next().filter(|ip| ip.contains(':')) {
+            let route = format!("-6 route show table local {ip} dev {device}");
+            wait_until("the address works", || !self.ip(&route).is_empty());
+        }
     }
 
     /// Makes a bridge here.

@@ -24,24 +24,16 @@ pub enum Family {
 impl Family {
     pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
 
-    fn pick(self, v4: String, v6: String) -> IpAddr {
-        (if self == Self::V4 { v4 } else { v6 }).parse().expect("an address")
-    }
-
-    fn on_segment(self, n: usize) -> IpAddr {
-        self.pick(format!("10.0.0.{n}"), format!("fd00::{n}"))
-    }
-
     pub fn service(self) -> SocketAddr {
-        (self.pick("10.100.0.1".into(), "fd64::1".into()), PORT).into()
+        (SERVICES.address(self, 1), PORT).into()
     }
 
     pub fn client(self) -> IpAddr {
-        self.pick("10.9.0.2".into(), "fd09::2".into())
+        FRONT.address(self, 2)
     }
 
     pub fn balancer(self, n: usize) -> IpAddr {
-        self.on_segment(2 + n)
+        SEGMENT.address(self, 2 + n)
     }
 
     /// Where balancer `n` can have its read-only admin address, for its peers to reach.
@@ -50,7 +42,38 @@ impl Family {
     }
 
     pub fn backend(self, n: usize) -> SocketAddr {
-        (self.on_segment(101 + n), PORT).into()
+        (SEGMENT.address(self, 101 + n), PORT).into()
+    }
+}
+
+/// The prefixes of a /24 and a /64. The router is number 1 on each that has hosts.
+struct Network(&'static str, &'static str);
+
+const FRONT: Network = Network("10.9.0.", "fd09::");
+const SEGMENT: Network = Network("10.0.0.", "fd00::");
+const SERVICES: Network = Network("10.100.0.", "fd64::");
+
+impl Network {
+    fn address(&self, family: Family, n: usize) -> IpAddr {
+        let prefix = if family == Family::V4 { self.0 } else { self.1 };
+        format!("{prefix}{n}").parse().expect("an address")
+    }
+
+    /// Gives `device` both addresses numbered `n`.
+    #[track_caller]
+    fn give(&self, host: &Host, device: &str, n: usize) {
+        for (family, length) in Family::BOTH.into_iter().zip([24, 64]) {
+            host.address(device, &format!("{}/{length}", self.address(family, n)));
+        }
+    }
+
+    /// Makes `host` number `n`, with default routes by the router.
+    #[track_caller]
+    fn join(&self, host: &Host, n: usize) {
+        self.give(host, "eth0", n);
+        for family in Family::BOTH {
+            host.ip(&format!("route add default via {}", self.address(family, 1)));
+        }
     }
 }
 
@@ -75,18 +98,18 @@ impl Lab {
             echo 1 >ipv4/ip_forward; echo 1 >ipv6/conf/all/forwarding
             echo 1 >ipv4/fib_multipath_hash_policy; echo 1 >ipv6/fib_multipath_hash_policy
             echo 0 >ipv4/conf/all/send_redirects; echo 0 >ipv4/conf/lan/send_redirects
-            ip link set lan address 02:00:00:00:00:01
-            ip address add 10.9.0.1/24 dev front; ip address add fd09::1/64 dev front
-            ip address add 10.0.0.1/24 dev lan; ip address add fd00::1/64 dev lan");
-        address(&client, "10.9.0", "fd09:", 2);
+            ip link set lan address 02:00:00:00:00:01");
+        FRONT.give(&router, "front", 1);
+        FRONT.join(&client, 2);
         let join = |port: String, n| {
             let host = Host::namespace();
             router.plug("lan", &port, &host, "eth0");
-            address(&host, "10.0.0", "fd00:", n);
+            SEGMENT.join(&host, n);
             host
         };
         let balancers = (0..balancers).map(|n| join(format!("lb{n}"), 2 + n)).collect();
         let backends = (0..backends).map(|n| join(format!("be{n}"), 101 + n)).collect();
+        SEGMENT.give(&router, "lan", 1);
         let lab = Self { client, router, balancers, backends };
         lab.set_mtu(1700);
         lab.route_services(0..lab.balancers.len());
@@ -136,8 +159,10 @@ impl Lab {
     pub fn hold_services(&self) {
         for host in &self.backends {
             host.sh("echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
-                echo 2 >/proc/sys/net/ipv4/conf/all/arp_announce
-                ip address add 10.100.0.1/32 dev lo; ip address add fd64::1/128 dev lo");
+                echo 2 >/proc/sys/net/ipv4/conf/all/arp_announce");
+            for family in Family::BOTH {
+                host.address("lo", &family.service().ip().to_string());
+            }
         }
     }
 
@@ -165,12 +190,4 @@ impl Lab {
         let addresses = Family::BOTH.map(|f| if direct { f.service() } else { f.backend(n) });
         Backend::start(&self.backends[n], &n.to_string(), &addresses)
     }
-}
-
-#[track_caller]
-fn address(host: &Host, v4: &str, v6: &str, n: usize) {
-    host.sh(&format!(
-        "ip address add {v4}.{n}/24 dev eth0; ip address add {v6}:{n}/64 dev eth0
-        ip route add default via {v4}.1; ip route add default via {v6}:1"
-    ));
 }
