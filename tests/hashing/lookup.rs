@@ -1,5 +1,6 @@
 use crate::{answer, assert_refused, command, run};
 use maglev_hash::{Algorithm, Backends, Fill, Placement, TableSize};
+use maglev_testkit::wait_until;
 use std::io::{BufRead, BufReader, Write};
 
 const ABC: &str = "lookup --backend a --backend b --backend c";
@@ -72,7 +73,8 @@ fn each_key_is_answered_before_the_next_is_read() {
         assert_eq!(answers.next().unwrap().unwrap(), expected);
     }
     drop(answers);
-    input.write_all(b"for a reader that has left\n").unwrap();
+    // One key may not do: a child that another thread is starting holds our end for a moment.
+    wait_until("it ends for want of a reader", || input.write_all(b"key\n").is_err());
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
 }
