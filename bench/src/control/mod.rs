@@ -1,6 +1,7 @@
 //! The control plane at scale: how long each operation takes, and whether churn makes it grow.
 
 mod rig;
+mod scrapes;
 
 use anyhow::ensure;
 use maglev_testkit::{Balancer, Load, LoadShape, PATIENCE, greeting, wait_until};
@@ -89,6 +90,7 @@ fn timings(rig: &Rig, maglev: &Path, rounds: u32) {
             time(|| assert_eq!(rig.host.get(balancer.http(), path).expect(path).0, 200))
         });
     }
+    scrapes::show_delay(rig, &balancer, rounds);
     measure("failed check to first flow elsewhere", 10, &mut |_| failover(rig));
     let (memory, descriptors) = footprint(&balancer);
     measure("upgrade", 2000, &mut |_| ask(&["upgrade"]));
