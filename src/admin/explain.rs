@@ -76,7 +76,7 @@ impl Explanation {
         };
         let walk = service.table.iter().flat_map(|table| table.walk(hash));
         let passed_over = walk.take_while(|&index| !service.backends[index].serving).map(stop);
-        let allowed = config.proxy.allows(client.ip().to_canonical());
+        let allowed = config.allows(client.ip().to_canonical());
         let mut candidates = service.candidates(client, to).filter(|_| allowed).map(stop);
         let remarks = [
             (!allowed, "the client is not in the service's `allow` list"),

@@ -38,6 +38,9 @@ struct Quick {
     /// proxy, nat, l2, ipip, gre or gue [default: proxy]
     #[arg(long, value_name = "MODE")]
     forward: Option<String>,
+    /// The networks whose clients are served, or `everyone`. nat requires it.
+    #[arg(long, value_name = "CIDR", num_args = 1..)]
+    allow: Vec<String>,
     /// The read-only admin address [default: 127.0.0.1:9900]
     #[arg(long, value_name = "ADDR")]
     http: Option<String>,
@@ -98,6 +101,9 @@ impl Quick {
             ("forward", self.forward),
         ]);
         service.insert("backends".into(), self.backend.into());
+        if !self.allow.is_empty() {
+            service.insert("allow".into(), self.allow.into());
+        }
         let mut admin = table(&[("http", self.http), ("socket", self.socket)]);
         let file = |admin: &Table| {
             let parts =

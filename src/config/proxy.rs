@@ -41,8 +41,6 @@ pub struct ProxyOptions {
     pub send_proxy: Option<ProxyProtocol>,
     /// Peers in these networks must send a PROXY header.
     pub accept_proxy: Vec<IpNet>,
-    /// When present, the only clients served.
-    pub allow: Option<Vec<IpNet>>,
     pub slow_start: Option<Duration>,
     /// Bounded loads: no backend holds more than this many times its fair share of flows.
     pub load_bound: Option<f64>,
@@ -57,10 +55,6 @@ pub struct ProxyOptions {
 }
 
 impl ProxyOptions {
-    pub fn allows(&self, client: IpAddr) -> bool {
-        self.allow.as_ref().is_none_or(|networks| networks.iter().any(|net| net.contains(&client)))
-    }
-
     pub(super) fn read(s: &mut Section, protocol: Protocol, algorithm: Algorithm) -> Result<Self> {
         let options = Self {
             connect_timeout: s
@@ -71,7 +65,6 @@ impl ProxyOptions {
             accept_proxy: s
                 .get("accept_proxy", |v| v.list(|v| v.parsed(network)))?
                 .unwrap_or_default(),
-            allow: s.get("allow", |v| v.list(|v| v.parsed(network)))?,
             slow_start: s.get("slow_start", |v| v.duration(MILLISECOND..=DAY))?,
             load_bound: s.get("load_bound", load_bound)?,
             max_connections: s.get("max_connections", |v| v.number(1..=u32::MAX))?,

@@ -7,6 +7,7 @@ use super::{
     limits::{self, DAY, HOUR, SECOND},
     reader::{Result, Section, Value},
 };
+use ipnet::IpNet;
 use maglev_hash::{Ring, TableSize};
 use std::{
     collections::HashSet,
@@ -36,6 +37,8 @@ pub struct Service {
     pub preserve_client: bool,
     pub source_addresses: Vec<IpAddr>,
     pub announce_address: bool,
+    /// The only clients served, or `None` for everyone.
+    pub allow: Option<Vec<IpNet>>,
     pub proxy: ProxyOptions,
     pub health: Option<Arc<Health>>,
     pub passive: Option<Passive>,
@@ -47,6 +50,10 @@ pub(super) const PROXY_ONLY: &str =
     "only the proxy can honour this: remove it, or set forward = \"proxy\"";
 
 impl Service {
+    pub fn allows(&self, client: IpAddr) -> bool {
+        self.allow.as_ref().is_none_or(|networks| networks.iter().any(|net| net.contains(&client)))
+    }
+
     /// Whether its flows go by the table and its chains, and are never recorded.
     pub fn has_second_chance(&self) -> bool {
         self.second_chance && self.protocol == Protocol::Tcp
@@ -101,6 +108,9 @@ impl Service {
                 .get("source_addresses", |v| v.list(|v| v.parsed(host_address)))?
                 .unwrap_or_default(),
             announce_address: s.get("announce_address", Value::flag)?.unwrap_or(false),
+            allow: s.refusing(forward.is_packet(), PROXY_ONLY, |s| {
+                s.get("allow", |v| v.list(|v| v.parsed(super::network)))
+            })?,
             proxy: s.refusing(forward.is_packet(), PROXY_ONLY, |s| {
                 ProxyOptions::read(s, protocol, algorithm)
             })?,

@@ -143,7 +143,7 @@ impl Flow {
     }
 
     pub fn check_allowed(&self, config: &config::Service) -> Result<(), Refusal> {
-        if config.proxy.allows(self.client.ip()) { Ok(()) } else { Err(Refusal::NotAllowed) }
+        if config.allows(self.client.ip()) { Ok(()) } else { Err(Refusal::NotAllowed) }
     }
 
     /// Starts a connect to the best backend not yet `tried`, going on to the next while connects
