@@ -13,12 +13,15 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Method, Request, StatusCode, body::Bytes, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use serde::{Serialize, de::DeserializeOwned};
-use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf};
+use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::UnixStream,
     time::timeout,
 };
+
+/// A balancer that takes longer to say whether it is ready counts as not ready.
+const READY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Every call blocks, so none may be made from an async task.
 #[derive(Clone, Debug, clap::Args)]
@@ -31,6 +34,16 @@ pub struct Client {
 impl Client {
     pub fn status(&self, service: Option<&str>) -> anyhow::Result<Status> {
         self.get("/v1/status", &StatusQuery { service: service.map(Into::into) })
+    }
+
+    /// Fails, with the reason, unless the balancer should be given traffic.
+    pub fn ready(&self) -> anyhow::Result<()> {
+        match self.call(Method::GET, "/readyz", Vec::new(), READY_TIMEOUT)? {
+            Answer(StatusCode::SERVICE_UNAVAILABLE, reason) => {
+                bail!("not ready: {}", String::from_utf8_lossy(&reason).trim_end())
+            }
+            answer => answer.body().map(drop),
+        }
     }
 
     pub fn explain(&self, query: &ExplainQuery) -> anyhow::Result<Explanation> {
@@ -55,7 +68,7 @@ impl Client {
         query: &impl Serialize,
     ) -> anyhow::Result<T> {
         let uri = format!("{path}?{}", serde_urlencoded::to_string(query)?);
-        self.call(Method::GET, &uri, Vec::new())
+        self.call(Method::GET, &uri, Vec::new(), SOCKET_TIMEOUT)?.read()
     }
 
     pub fn post<T: DeserializeOwned>(
@@ -63,29 +76,29 @@ impl Client {
         path: &str,
         body: &impl Serialize,
     ) -> anyhow::Result<T> {
-        self.call(Method::POST, path, serde_json::to_vec(body)?)
+        self.call(Method::POST, path, serde_json::to_vec(body)?, SOCKET_TIMEOUT)?.read()
     }
 
-    fn call<T: DeserializeOwned>(
+    fn call(
         &self,
         method: Method,
         uri: &str,
         body: Vec<u8>,
-    ) -> anyhow::Result<T> {
+        limit: Duration,
+    ) -> anyhow::Result<Answer> {
         let path = self.path();
         let request = Request::builder().method(method).uri(uri).header(header::HOST, "localhost");
         let request = request.body(Full::<Bytes>::from(body))?;
         let call = async { exchange(UnixStream::connect(&path).await?, request, usize::MAX).await };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let answer = runtime.block_on(async { timeout(SOCKET_TIMEOUT, call).await? });
+        let answer = runtime.block_on(async { timeout(limit, call).await? });
         let silent = |error: anyhow::Error| {
             let kind = error.downcast_ref().map(io::Error::kind);
             let is_shut_out = kind == Some(io::ErrorKind::PermissionDenied);
-            let mend =
-                if is_shut_out { "run this as its user, or as root" } else { "see --socket" };
-            error.context(format!("no answer from a balancer at {} ({mend})", path.display()))
+            let fix = if is_shut_out { "run this as its user, or as root" } else { "see --socket" };
+            error.context(format!("no answer from a balancer at {} ({fix})", path.display()))
         };
-        answer.map_err(silent)?.read()
+        answer.map_err(silent)
     }
 
     /// A usual socket that a stranger has planted is passed over.
@@ -105,11 +118,15 @@ pub struct Answer(StatusCode, Bytes);
 impl Answer {
     /// The reply, or the refusal as an error.
     pub fn read<T: DeserializeOwned>(self) -> anyhow::Result<T> {
+        serde_json::from_slice(&self.body()?).context("cannot read the balancer's reply")
+    }
+
+    fn body(self) -> anyhow::Result<Bytes> {
         let Self(status, body) = self;
         if !status.is_success() {
             bail!(serde_json::from_slice(&body).map_or(status.to_string(), |f: Failure| f.error));
         }
-        serde_json::from_slice(&body).context("cannot read the balancer's reply")
+        Ok(body)
     }
 }
 

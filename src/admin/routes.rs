@@ -1,4 +1,5 @@
-//! The JSON API, /metrics and /healthz. Only the control socket has routes that change anything.
+//! The JSON API, /metrics, /healthz and /readyz. Only the control socket has routes that change
+//! anything.
 
 use super::dashboard::{self, Overview};
 use super::{Changed, ExplainQuery, Explanation, Failure, Reloaded, Status, StatusQuery};
@@ -59,6 +60,7 @@ pub fn control(daemon: &Arc<Handle>) -> Router {
 fn reading() -> Router<Api> {
     dashboard::files()
         .route("/healthz", get(healthz))
+        .route("/readyz", get(readyz))
         .route("/metrics", get(scrape))
         .route("/v1/status", get(status))
         .route("/v1/overview", get(overview))
@@ -79,6 +81,13 @@ async fn healthz(State(api): State<Api>) -> (StatusCode, &'static str) {
         view if view.ready => (StatusCode::OK, "ok\n"),
         view if view.stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
         _ => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
+    }
+}
+
+async fn readyz(State(api): State<Api>) -> (StatusCode, String) {
+    match api.daemon.view().why_not_ready() {
+        None => (StatusCode::OK, "ready\n".into()),
+        Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason + "\n"),
     }
 }
 

@@ -14,6 +14,7 @@ mod manual;
 mod output;
 mod plan;
 mod pool;
+mod ready;
 mod reload;
 mod run;
 mod status;
@@ -41,6 +42,8 @@ enum Command {
     Check(check::Args),
     /// Show services, backends and traffic
     Status(status::Args),
+    /// Exit with 0 if the balancer should be given traffic, or with 1 and the reason
+    Ready(ready::Args),
     /// Load the config file again, and return once it is live
     Reload(reload::Args),
     /// Start the installed binary, and hand it every listener and live connection
@@ -80,6 +83,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
         Command::Status(args) => status::run(args),
+        Command::Ready(args) => ready::run(args),
         Command::Reload(args) => reload::run(args),
         Command::Upgrade(args) => upgrade::run(args),
         Command::Plan(args) => plan::run(args),

@@ -5,7 +5,7 @@ use crate::{
     config::{Config, Name, Service, Source},
     control::{Answer, Command, Control, Overrides, Plan, Probe, Roster, replacements},
     dns,
-    fleet::Announcements,
+    fleet::{self, Announcements},
     health::Prober,
     plane::Traffic,
     snapshot::Snapshot,
@@ -45,6 +45,24 @@ pub struct View {
     pub reload_error: Option<String>,
     /// Oldest first.
     pub history: VecDeque<Arc<Happening>>,
+}
+
+impl View {
+    /// Why this balancer should not be given traffic, or `None` if it should.
+    pub fn why_not_ready(&self) -> Option<String> {
+        let reason = if self.stopping {
+            "stopping"
+        } else if !self.ready {
+            "starting"
+        } else if self.announcements.as_ref().is_some_and(|routes| routes.withdrawn) {
+            "withdrawn until `maglev announce`"
+        } else if !self.snapshot.services.iter().any(|service| fleet::is_live(service)) {
+            "no service has a live backend"
+        } else {
+            return None;
+        };
+        Some(reason.into())
+    }
 }
 
 /// A checked config, with answers for the DNS names that it brings in.

@@ -43,7 +43,7 @@ pub fn wanted(
     wanted
 }
 
-/// A draining backend counts: its connections need the route.
-fn is_live(service: &Service) -> bool {
+/// A draining backend counts: its connections still need the balancer.
+pub fn is_live(service: &Service) -> bool {
     service.backends.iter().any(|backend| backend.serving || !(backend.down || backend.checking))
 }

@@ -5,6 +5,7 @@ mod checks;
 mod commands;
 mod examples;
 mod names;
+mod readiness;
 mod reloads;
 mod running;
 
