@@ -97,6 +97,7 @@ impl Engine {
             netlink,
             interfaces,
         };
+        engine.store.roster.random_ports = true;
         engine.resize_if_empty()?;
         Ok(engine)
     }

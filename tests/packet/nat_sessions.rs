@@ -2,7 +2,10 @@
 
 use crate::bench::*;
 use maglev_testkit::{lab::Family::V4, packets::*};
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
 fn pool(backends: impl IntoIterator<Item = usize>, keys: &str) -> String {
     let backends = backends.into_iter().map(|n| V4.backend(n));
@@ -14,8 +17,8 @@ fn bench(keys: &str) -> Bench {
 }
 
 /// A bench whose host leaves NAT only the ports from 1024 to 1055.
-fn cramped() -> Bench {
-    let bench = bench("");
+fn cramped(keys: &str) -> Bench {
+    let bench = bench(keys);
     maglev_packet::Tables::root(&*bench.path.maps).unwrap().set_host_ports(1056, u16::MAX);
     bench
 }
@@ -126,7 +129,7 @@ fn several_source_addresses_share_the_flows() {
 
 #[test]
 fn running_out_of_ports_refuses_new_flows_until_one_closes() {
-    let mut bench = cramped();
+    let mut bench = cramped("");
     let all = fill(&mut bench);
     assert_eq!(bench.send(&syn_from(100)), Fate::Dropped);
     assert_eq!(bench.drops("no_source_port"), 1);
@@ -151,7 +154,7 @@ fn a_full_table_keeps_its_established_flows() {
 
 #[test]
 fn the_longest_closed_port_is_reused_first() {
-    let mut bench = cramped();
+    let mut bench = cramped("");
     let all = fill(&mut bench);
     for n in [9, 3, 27] {
         all[n].close_from_client(&mut bench);
@@ -165,7 +168,7 @@ fn the_longest_closed_port_is_reused_first() {
 fn a_port_in_time_wait_is_reused_only_as_the_backend_would_accept() {
     let mut random = fastrand::Rng::with_seed(6);
     for timestamp in [999, 1001].repeat(10) {
-        let mut bench = cramped();
+        let mut bench = cramped("");
         let all: Vec<_> =
             (0..32).map(|n| Connection::open(&mut bench, stranger(n), random.u32(..))).collect();
         all.iter().for_each(|connection| connection.close_from_backend(&mut bench));
@@ -187,7 +190,7 @@ fn a_port_in_time_wait_is_reused_only_as_the_backend_would_accept() {
 
 #[test]
 fn half_open_flows_give_way_and_forged_acks_establish_none() {
-    let mut bench = cramped();
+    let mut bench = cramped("");
     let before = Connection::open(&mut bench, stranger(0), 0);
     for n in 1..500 {
         let forged =
@@ -309,4 +312,72 @@ fn a_udp_stream_moves_when_its_backend_is_evicted() {
     assert_eq!(bench.pass(&datagram).to, V4.backend(0).ip());
     bench.alter(|service| service.evicted = vec![V4.backend(0)]);
     assert_eq!(bench.pass(&datagram).to, V4.backend(1).ip());
+}
+
+/// Sends a datagram from a client, and returns the source that the backend sees, if it gets there.
+fn query(bench: &mut Bench, n: u32) -> Option<SocketAddr> {
+    match bench.send(&Ip::udp(stranger(n), V4.service(), b"?")) {
+        Fate::Sent(frame) => Some(Ip::read(&frame).source()),
+        _ => None,
+    }
+}
+
+/// Sends a datagram from backend 0, and returns the client that gets it, if any does.
+fn reply(bench: &mut Bench, to: SocketAddr) -> Option<IpAddr> {
+    match bench.send(&Ip::udp(V4.backend(0), to, b"!")) {
+        Fate::Sent(frame) => Some(Ip::read(&frame).to).filter(|&to| to != V4.backend(0).ip()),
+        _ => None,
+    }
+}
+
+#[test]
+fn a_udp_reply_reaches_the_client_that_asked_or_nobody() {
+    for idle_timeout in ["60s", "1s"] {
+        let mut bench = cramped(&format!("protocol = \"udp\"\nidle_timeout = \"{idle_timeout}\""));
+        let (mut random, mut delivered) = (fastrand::Rng::with_seed(12), 0);
+        // When each reply is due, its address, and who asked.
+        let mut awaited = Vec::new();
+        for second in 0..300 {
+            for n in second * 20..(second + 1) * 20 {
+                // A resolver asks for both families from one port, and one answer may be slow.
+                for _ in 0..random.u32(1..=2) {
+                    let due = second + random.choice([0, 0, 0, 1, 5, 25]).unwrap();
+                    awaited.extend(query(&mut bench, n).map(|source| (due, source, n)));
+                }
+            }
+            for (_, source, n) in awaited.extract_if(.., |(due, ..)| *due == second) {
+                let client = reply(&mut bench, source);
+                assert!(client.is_none_or(|ip| ip == stranger(n).ip()), "{client:?} is not {n}");
+                delivered += usize::from(client.is_some());
+            }
+            bench.wait(1);
+        }
+        assert!(delivered > 100 && bench.drops("no_source_port") > 1000);
+    }
+}
+
+#[test]
+fn an_answered_udp_flow_frees_its_port_when_it_expires() {
+    let mut bench = cramped("protocol = \"udp\"\nidle_timeout = \"1s\"");
+    for n in 0..320 {
+        let source = query(&mut bench, n).expect("a port is free");
+        assert_eq!(reply(&mut bench, source), Some(stranger(n).ip()));
+        bench.wait(if n % 20 == 19 { 2 } else { 0 });
+    }
+}
+
+#[test]
+fn a_backend_that_goes_on_sending_to_a_client_that_moved_reaches_no_other() {
+    let udp = "protocol = \"udp\"";
+    let mut bench = cramped(udp);
+    let source = query(&mut bench, 0).unwrap();
+    bench.reload(&pool([1], udp));
+    bench.alter(|service| service.evicted = vec![V4.backend(0)]);
+    query(&mut bench, 0).unwrap();
+    bench.reload(&pool([0], udp));
+    for n in 1..200 {
+        query(&mut bench, n);
+        assert_eq!(reply(&mut bench, source), None);
+        bench.wait(1);
+    }
 }

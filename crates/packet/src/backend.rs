@@ -205,6 +205,11 @@ impl<'a> Backend<'a> {
         hop.store(self.0, Self::HOP);
     }
 
+    /// Sets where NAT's first search for a source port starts.
+    pub fn set_first_port(self, position: u16) {
+        self.port_cursor().set((position % (u16::MAX - crate::nat::FIRST_PORT)).into());
+    }
+
     /// Sets the host's address on the way to the backend.
     pub fn set_source(self, source: Address) {
         source.store(self.0, Self::SOURCE);

@@ -50,6 +50,8 @@ pub struct Roster {
     /// For each service that has lost backends, the id that keeps their traffic. Its record has no
     /// address. Being pinned like the others, it keeps the service's totals whole for any successor.
     ledgers: HashMap<Listener, Id>,
+    /// Whether NAT starts each backend's source ports at a random one.
+    pub random_ports: bool,
 }
 
 impl Roster {
@@ -93,6 +95,8 @@ impl Roster {
         })?;
         counters::reset(maps, id);
         maps.backend(id).assign(&identity);
+        // After a reboot, a backend may still be sending to the ports that were given out first.
+        maps.backend(id).set_first_port(if self.random_ports { fastrand::u16(..) } else { 0 });
         self.insert(id, identity, now);
         Ok(id)
     }

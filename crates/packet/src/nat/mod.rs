@@ -8,6 +8,7 @@ mod index;
 mod ports;
 mod session;
 mod tcp;
+mod udp;
 
 pub use index::rows_for as index_rows_for;
 pub use ports::FIRST_PORT;
@@ -79,6 +80,10 @@ pub(crate) fn from_backend(
     if packet.kind != Kind::Error {
         advance(frame, tables, packet, row, Side::Backend);
     }
+    let is_closed = Session::get(tables, row).is_none_or(|s| s.state().phase() == Phase::Closed);
+    if is_closed && !packet.tuple.is_tcp() {
+        return Target::Refuse(Reason::UnknownFlow);
+    }
     Target::FromBackend(row)
 }
 
@@ -101,6 +106,7 @@ fn is_superseded(tables: &impl Tables, packet: &Packet, row: u32) -> bool {
     let state = session.state();
     let keeps = Backend::get(tables, state.backend()).map_or(Keeps::Nothing, Backend::keeps);
     let superseded = match state.phase() {
+        Phase::Closed if !packet.tuple.is_tcp() => return true,
         _ if !packet.tuple.is_tcp() => keeps != Keeps::All,
         _ if !packet.is_syn() => keeps == Keeps::Nothing,
         Phase::Closed => return true,
@@ -112,8 +118,10 @@ fn is_superseded(tables: &impl Tables, packet: &Packet, row: u32) -> bool {
         // backend's answer makes it reset the old connection (RFC 5961 4.2).
         _ => keeps != Keeps::All,
     };
-    if superseded {
+    if superseded && packet.tuple.is_tcp() {
         session.abandon(tables, state);
+    } else if superseded {
+        session.enter(tables, state, Phase::Closed);
     }
     superseded
 }
@@ -125,8 +133,7 @@ fn advance(frame: &mut impl Frame, tables: &impl Tables, packet: &Packet, row: u
     let state = session.state();
     let phase = match state.phase() {
         phase if packet.tuple.is_tcp() => tcp::observe(frame, session, packet, side, phase),
-        Phase::Closed => Phase::Closed,
-        _ => Phase::Established,
+        phase => udp::observe(phase),
     };
     session.enter(tables, state, phase);
 }
@@ -172,6 +179,9 @@ pub(crate) fn translate(
         return FAILED;
     }
     counters::carried(tables, id, side, packet.length, false);
+    if !packet.tuple.is_tcp() && matches!(packet.kind, Kind::Whole | Kind::FirstFragment) {
+        udp::count(session, side);
+    }
     hop().send(frame, packet.family).map_or(FAILED, Outcome::Done)
 }
 

@@ -2,16 +2,18 @@
 //!
 //! Each backend has a cursor that goes round its ports, so the first that it meets are those
 //! that were used longest ago. A port that nobody holds is taken at once. Otherwise the best of
-//! a few closed or half-open ones is, and a live flow's never.
+//! a few closed or half-open TCP connections gives way. A live connection never does, and neither
+//! does any UDP flow.
 
 use super::index::{self, NONE};
 use super::session::{self, Phase, Session, Side, State};
 use super::tcp::{self, Reuse, Syn};
+use super::udp;
 use crate::backend::{Backend, Id};
 use crate::choose::Flow;
 use crate::service::{self, Flags};
 use crate::tables::Word;
-use crate::{Address, Frame, Tables, Tuple};
+use crate::{Address, Frame, Protocol, Tables, Tuple};
 
 /// The lowest source port.
 pub const FIRST_PORT: u16 = 1024;
@@ -226,8 +228,15 @@ impl Search {
         let Some(session) = Session::get(tables, self.row) else { return };
         let state = session.state();
         self.last.state = state;
+        let is_udp = || {
+            let backend = Backend::get(tables, state.backend());
+            backend.is_some_and(|backend| backend.service().protocol == Protocol::Udp as u8)
+        };
+        let is_expired = state.left(self.now) == 0;
         self.last.class = match state.phase() {
-            _ if state.left(self.now) == 0 => Class::Free,
+            _ if state.has_rested(self.now, udp::REST) => Class::Free,
+            _ if (!is_expired || udp::awaits_reply(session)) && is_udp() => Class::Held,
+            _ if is_expired => Class::Free,
             Phase::Established | Phase::Closing => Class::Held,
             Phase::Opening => Class::HalfOpen,
             Phase::Closed if !is_same_port => Class::Unknown,

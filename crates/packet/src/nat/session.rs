@@ -29,12 +29,12 @@ impl Side {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// The handshake is not complete; for UDP, one datagram was seen. The port may be taken.
+    /// The handshake is not complete; for UDP, one datagram was seen.
     Opening = 0,
     Established = 1,
     /// One side has finished sending.
     Closing = 2,
-    /// Only late packets are expected. The port may be taken.
+    /// Only late packets are expected.
     Closed = 3,
 }
 
@@ -90,6 +90,12 @@ impl State {
     pub fn left(self, now: u32) -> u32 {
         (Self::DEADLINE.of(self.0) as u32).saturating_sub(now)
     }
+
+    /// Whether the session expired at least so many `seconds` ago, or there is none.
+    #[inline(always)]
+    pub(super) fn has_rested(self, now: u32, seconds: u32) -> bool {
+        self.0 == 0 || self.left(now.saturating_sub(seconds)) == 0
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -101,8 +107,8 @@ impl<'a> Session<'a> {
     const CLIENT: usize = 2;
     const SOURCE: usize = 4;
     const WAY_BACK: usize = 6;
-    const CLIENT_TCP: usize = 9;
-    const BACKEND_TCP: usize = 10;
+    const CLIENT_PROGRESS: usize = 9;
+    const BACKEND_PROGRESS: usize = 10;
     const NOTES: usize = 11;
 
     const CLIENT_PORT: Bits = Bits::new(0, 16);
@@ -226,10 +232,15 @@ impl<'a> Session<'a> {
         hop.store(self.0, Self::WAY_BACK);
     }
 
-    /// What TCP knows of one side. Only that side's packets write it.
+    /// How far one side has got: TCP's numbers, or a count of datagrams. Only that side's packets
+    /// write it.
     #[inline(always)]
-    pub(super) fn tcp(self, side: Side) -> &'a AtomicU64 {
-        if side == Side::Client { &self.0[Self::CLIENT_TCP] } else { &self.0[Self::BACKEND_TCP] }
+    pub(super) fn progress(self, side: Side) -> &'a AtomicU64 {
+        if side == Side::Client {
+            &self.0[Self::CLIENT_PROGRESS]
+        } else {
+            &self.0[Self::BACKEND_PROGRESS]
+        }
     }
 
     /// What TCP knows of the connection as a whole.

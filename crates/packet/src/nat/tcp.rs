@@ -37,14 +37,14 @@ const fn flag(side: Side, flags: u64) -> u64 {
 /// Starts following a connection from its SYN.
 #[inline(always)]
 pub fn begin(session: Session, syn: &Packet) {
-    session.tcp(Side::Client).set(END.put(syn.sequence));
-    session.tcp(Side::Backend).set(0);
+    session.progress(Side::Client).set(END.put(syn.sequence));
+    session.progress(Side::Backend).set(0);
     session.notes().set(0);
 }
 
 #[inline(always)]
 pub fn is_same_syn(session: Session, syn: &Packet) -> bool {
-    END.of(session.tcp(Side::Client).get()) == u64::from(syn.sequence)
+    END.of(session.progress(Side::Client).get()) == u64::from(syn.sequence)
 }
 
 #[inline(always)]
@@ -61,10 +61,10 @@ pub fn observe(
     side: Side,
     phase: Phase,
 ) -> Phase {
-    let (mut own, other) = (session.tcp(side).get(), session.tcp(side.other()).get());
+    let (mut own, other) = (session.progress(side).get(), session.progress(side.other()).get());
     if packet.has(tcp::ACK) && !packet.has(tcp::RST) {
         own = ACKNOWLEDGED.replace(own, packet.acknowledged);
-        session.tcp(side).set(own);
+        session.progress(side).set(own);
     }
     let before = session.notes().get();
     if phase == Phase::Opening {
@@ -72,7 +72,7 @@ pub fn observe(
         match side {
             Side::Backend if packet.has(tcp::RST) => return Phase::Closed,
             Side::Backend if packet.has(tcp::SYN) => {
-                session.tcp(side).set(END.replace(own, packet.sequence_end()));
+                session.progress(side).set(END.replace(own, packet.sequence_end()));
                 session.notes().set(before | flag(side, ANSWERED));
                 return phase;
             }
@@ -98,7 +98,7 @@ fn conclude(
     side: Side,
     closed: bool,
 ) -> Phase {
-    let (mut own, other) = (session.tcp(side).get(), session.tcp(side.other()).get());
+    let (mut own, other) = (session.progress(side).get(), session.progress(side.other()).get());
     let before = session.notes().get();
     let has = |notes: u64, side, flags| notes & flag(side, flags) != 0;
     // A side that goes on talking did not mean its reset.
@@ -123,7 +123,7 @@ fn conclude(
     {
         notes = TIMESTAMP.replace(notes | HAS_TIMESTAMP, timestamp);
     }
-    session.tcp(side).set(own);
+    session.progress(side).set(own);
     if notes != before {
         session.notes().set(notes);
     }
@@ -178,7 +178,7 @@ impl Syn {
         let notes = closed.notes().get();
         let is_later = |new: u32, old: u64| new.wrapping_sub(old as u32).cast_signed() > 0;
         let later_sequence =
-            is_later(self.sequence, ACKNOWLEDGED.of(closed.tcp(Side::Backend).get()));
+            is_later(self.sequence, ACKNOWLEDGED.of(closed.progress(Side::Backend).get()));
         let by_timestamps = self.has_timestamp && notes & HAS_TIMESTAMP != 0;
         if notes & BACKEND_WAITS == 0
             || by_timestamps && is_later(self.timestamp, TIMESTAMP.of(notes))
