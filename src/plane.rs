@@ -17,6 +17,12 @@ pub trait DataPlane: Send + Sync {
     /// Reads the counters: of every service, or `only` of the one with that name.
     fn traffic(&self, only: Option<&str>) -> Traffic;
 
+    /// The backends that their services no longer list, and that this plane may still send to.
+    /// The control plane watches them. Called about once a second, so it must be cheap.
+    fn removed_backends(&self) -> Vec<RemovedBackend> {
+        Vec::new()
+    }
+
     /// Takes no more flows. The daemon exits once `is_idle`, or at its deadline.
     fn stop(&self);
 
@@ -38,11 +44,19 @@ pub trait DataPlane: Send + Sync {
 /// If a commit fails during a reload, every plane is given the previous snapshot again.
 pub type Commit<'a> = Box<dyn FnOnce() -> anyhow::Result<()> + 'a>;
 
-/// How the proxy tells the control plane about its connects, for passive ejection. It never blocks.
+#[derive(Clone, Debug)]
+pub struct RemovedBackend {
+    pub service: Name,
+    pub address: SocketAddr,
+    /// UDP: the datagrams that have come from it, or 0 if the mode sees none. A rise shows life.
+    pub replies: u64,
+}
+
+/// How a data plane tells the control plane about failures, for passive ejection. It never blocks.
 #[derive(Clone)]
 pub struct Feedback(Arc<dyn Fn(Connect) + Send + Sync>);
 
-/// The outcome of a connect to a backend.
+/// The outcome of a connect to a backend. For UDP, an ICMP error or a reply.
 #[derive(Clone, Debug)]
 pub struct Connect {
     pub service: Name,
@@ -55,12 +69,13 @@ impl Feedback {
         Self(Arc::new(deliver))
     }
 
-    /// The backend refused or did not answer. This host's own shortages are not reported.
+    /// The backend refused a connect or did not answer it, or a datagram for it drew an ICMP
+    /// error. This host's own shortages are not reported.
     pub fn connect_failed(&self, service: &Name, backend: SocketAddr) {
         self.0(Connect { service: service.clone(), backend, succeeded: false });
     }
 
-    /// The first success after a failure.
+    /// The first connect or reply after a failure.
     pub fn connect_recovered(&self, service: &Name, backend: SocketAddr) {
         self.0(Connect { service: service.clone(), backend, succeeded: true });
     }

@@ -79,6 +79,9 @@ pub struct BackendStatus {
     pub serving: bool,
     pub draining: bool,
     pub ejected: bool,
+    /// Its service has no health check.
+    #[serde(default)]
+    pub unchecked: bool,
     /// Whether its check passes, once that is known.
     pub healthy: Option<bool>,
     pub failure: Option<Name>,
@@ -200,7 +203,7 @@ impl Status {
 impl ServiceStatus {
     fn new(service: &Service, roster: &Roster, reports: &[&ServiceTraffic]) -> Self {
         let config = &service.config;
-        let counts_flows = config.counts_flows();
+        let (counts_flows, unchecked) = (config.counts_flows(), config.health.is_none());
         let zero = Counters { live_flows: counts_flows.then_some(0), ..Counters::default() };
         let (mut traffic, mut drops) = (zero, Drops::new());
         let mut by_address = BTreeMap::new();
@@ -215,11 +218,12 @@ impl ServiceStatus {
         for (index, backend) in service.backends.iter().enumerate() {
             let traffic =
                 by_address.remove(&backend.address).map_or(zero, |(_, counters)| counters);
-            backends.push(BackendStatus::new(backend, service.share(index), traffic));
+            backends.push(BackendStatus::new(backend, service.share(index), unchecked, traffic));
         }
         let leaving = by_address.into_iter().filter(|(_, (_, c))| c.live_flows.unwrap_or(0) > 0);
-        backends
-            .extend(leaving.map(|(address, (name, c))| BackendStatus::removed(name, address, c)));
+        backends.extend(
+            leaving.map(|(address, (name, c))| BackendStatus::removed(name, address, unchecked, c)),
+        );
         Self {
             name: config.name.clone(),
             listen: config.listen_text(),
@@ -246,7 +250,7 @@ impl ServiceStatus {
 }
 
 impl BackendStatus {
-    fn new(backend: &Backend, share: f64, traffic: Counters) -> Self {
+    fn new(backend: &Backend, share: f64, unchecked: bool, traffic: Counters) -> Self {
         Self {
             name: backend.name.clone(),
             address: backend.address,
@@ -254,6 +258,7 @@ impl BackendStatus {
             serving: backend.serving,
             draining: backend.draining,
             ejected: backend.ejected,
+            unchecked,
             healthy: (!backend.checking).then_some(!backend.down),
             failure: backend.failure.clone(),
             health_changes: backend.health_changes,
@@ -264,7 +269,7 @@ impl BackendStatus {
         }
     }
 
-    fn removed(name: &Name, address: SocketAddr, traffic: Counters) -> Self {
+    fn removed(name: &Name, address: SocketAddr, unchecked: bool, traffic: Counters) -> Self {
         Self {
             name: name.clone(),
             address,
@@ -272,6 +277,7 @@ impl BackendStatus {
             serving: false,
             draining: false,
             ejected: false,
+            unchecked,
             healthy: None,
             failure: None,
             health_changes: 0,

@@ -71,6 +71,7 @@ fn write_service(out: &mut impl Write, service: &ServiceStatus) -> io::Result<()
         write!(out, "{}\t{bytes_in}\t{bytes_out}", traffic.flows)?;
         let remarks = [
             backend.backup.then_some("backup"),
+            backend.unchecked.then_some("unchecked"),
             (backend.draining && backend.failure.is_some()).then_some("draining"),
             backend.failure.as_deref(),
         ];

@@ -1,7 +1,7 @@
 //! A service's `[service.health]` section.
 
 use super::{
-    Forward, Keyword, Protocol,
+    Forward, Keyword, OnDown, Protocol, Service,
     limits::{CHECK_BYTES, HOUR, MILLISECOND, SECOND},
     reader::{Result, Section, Value},
 };
@@ -26,9 +26,31 @@ pub struct Health {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Check {
-    Tcp { send: Vec<u8>, expect: Vec<u8> },
-    Udp { send: Vec<u8>, expect: Vec<u8> },
+    Tcp {
+        send: Vec<u8>,
+        expect: Vec<u8>,
+    },
+    Udp {
+        send: Vec<u8>,
+        expect: Vec<u8>,
+    },
     Http(Http),
+    /// Whether the backend's host answers on the link. It stands in where the file names no check.
+    Neighbour,
+}
+
+impl Check {
+    /// Whether it only asks if the port is open.
+    pub fn only_connects(&self) -> bool {
+        matches!(self, Self::Tcp { send, expect } if send.is_empty() && expect.is_empty())
+    }
+}
+
+impl Service {
+    /// Whether the flows of a backend that goes down must end.
+    pub fn evicts_when_down(&self) -> bool {
+        self.protocol == Protocol::Udp || self.on_down == OnDown::Close
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -49,7 +71,7 @@ pub enum Trust {
     Anyone,
 }
 
-/// Ejection after failed connects.
+/// Ejection after failed connects or ICMP errors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Passive {
     pub failures: u32,
@@ -96,8 +118,10 @@ pub(super) fn read(
             "a service on every port needs one to check, in [service.health], or kind = \"none\"",
         ));
     }
+    // On every port, any client could get a backend ejected by sending to a port that is closed.
+    let sees_failures = proxied_tcp || protocol == Protocol::Udp && listen.port() != 0;
     let passive =
-        s.refusing(!proxied_tcp, "only a proxied TCP service sees connects fail", |s| {
+        s.refusing(!sees_failures, "needs a proxied TCP service, or a UDP one on one port", |s| {
             Ok(Passive {
                 failures: s.get("eject_after", |v| v.number(0..=1000))?.unwrap_or(5),
                 period: s
@@ -105,7 +129,7 @@ pub(super) fn read(
                     .unwrap_or(10 * SECOND),
             })
         })?;
-    Ok((health, Some(passive).filter(|passive| proxied_tcp && passive.failures > 0)))
+    Ok((health, Some(passive).filter(|passive| sees_failures && passive.failures > 0)))
 }
 
 fn read_active(s: &mut Section, kind: Kind) -> Result<Option<Health>> {

@@ -31,6 +31,7 @@ struct ServiceMemory {
 #[serde(default)]
 struct BackendMemory {
     verdict: Verdict,
+    silent: bool,
     health_changes: u64,
     serving: bool,
     serving_for: Option<Duration>,
@@ -44,6 +45,7 @@ impl Control {
             let backends = service.members.iter().map(|member| {
                 let memory = BackendMemory {
                     verdict: self.probes.verdict(member.probe).clone(),
+                    silent: self.probes.is_silent(member.probe),
                     health_changes: member.backend.health_changes,
                     serving: member.backend.serving,
                     serving_for: member.backend.serving_since.map(|since| now - since),
@@ -56,10 +58,8 @@ impl Control {
                 started: service.started,
                 slots_moved: service.slots_moved,
                 backends: backends.collect(),
-                leaving: service
-                    .leaving
-                    .iter()
-                    .map(|(&address, &end)| (address, end - now))
+                leaving: (service.removed.iter())
+                    .filter_map(|(&address, removed)| Some((address, removed.end? - now)))
                     .collect(),
             };
             (service.config.name.clone(), memory)
@@ -78,9 +78,7 @@ impl Control {
             service.started = known.started;
             service.slots_moved = known.slots_moved;
             for (address, left) in known.leaving {
-                if service.member_mut(address).is_none() {
-                    service.leaving.insert(address, now + left);
-                }
+                service.adopt_removed(address, Some(now + left), now);
             }
             for (address, known) in known.backends {
                 let Some(member) = service.member_mut(address) else { continue };
@@ -91,8 +89,10 @@ impl Control {
                 member.ejected_until = known.ejection_left.map(|left| now + left);
                 member.draining_since =
                     member.draining_since.map(|since| ago(known.draining_for).unwrap_or(since));
-                if let Some(watch) = member.probe.and_then(|id| self.probes.get_mut(id)) {
-                    watch.verdict = known.verdict;
+                if let Some(watch) = member.probe.and_then(|id| self.probes.get_mut(id))
+                    && known.verdict != Verdict::Unknown
+                {
+                    (watch.verdict, watch.silent) = (known.verdict, known.silent);
                 }
             }
         }

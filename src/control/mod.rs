@@ -1,10 +1,12 @@
 //! The control plane: a state machine that is handed events and the time, and does no I/O.
 
+mod failures;
 mod lookup;
 mod memory;
 mod overrides;
 mod plan;
 mod probes;
+mod removed;
 mod roster;
 mod service;
 #[cfg(test)]
@@ -18,15 +20,23 @@ pub use probes::{Outcome, Probe, ProbeId, replacements};
 pub use roster::Roster;
 
 use crate::{
-    config::{Config, Name},
-    plane::Connect,
+    config::{Config, Name, Protocol, Target},
+    plane::{Connect, RemovedBackend},
     snapshot::{self, Shift, Snapshot, Tables},
 };
 use lookup::{Lookup, Lookups};
-use probes::{Probes, Verdict};
+use probes::{News, Probes, Verdict};
 use rayon::prelude::*;
 use service::Service;
-use std::{collections::HashMap, mem, sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// How long a new reason for a failure waits, so that reasons which keep changing cost little.
+const NEW_REASON: Duration = Duration::from_secs(1);
 
 /// Owns everything that decides where flows go.
 ///
@@ -127,9 +137,15 @@ impl Control {
     /// Takes one result of a probe.
     pub fn probed(&mut self, id: ProbeId, outcome: Outcome, now: Instant) {
         let Some(watch) = self.probes.get_mut(id) else { return };
-        let Some(old) = watch.record(outcome) else { return };
-        let (address, verdict) = (watch.probe.address, watch.verdict.clone());
+        let was_silent = watch.silent;
+        let Some(news) = watch.record(outcome) else { return };
+        let (address, verdict) =
+            (Target::Address(watch.probe.address).name(), watch.verdict.clone());
         let users = watch.users.clone();
+        let News::Verdict(old) = news else {
+            let due = if watch.silent == was_silent { now + NEW_REASON } else { now };
+            return users.iter().for_each(|&index| self.services[index].wake(due));
+        };
         for &index in &users {
             match old {
                 Verdict::Unknown => self.services[index].first_result(now),
@@ -172,13 +188,31 @@ impl Control {
         }
     }
 
-    /// Takes the outcome of one of the proxy's connects.
+    /// Takes the outcome of a connect, or for UDP an ICMP error or a reply.
     pub fn connected(&mut self, connect: &Connect, now: Instant) {
         let Connect { service, backend, succeeded } = connect;
         if let Some(&index) = self.by_name.get(service)
             && self.services[index].connect(*backend, *succeeded, now)
         {
-            self.warn(format!("service {service:?}: {backend} is ejected after failed connects"));
+            let cause = match self.services[index].config.protocol {
+                Protocol::Tcp => "failed connects",
+                Protocol::Udp => "ICMP errors",
+            };
+            self.warn(format!("service {service:?}: {backend} is ejected after {cause}"));
+        }
+    }
+
+    /// Takes every removed backend that a data plane may still send to. Call it about once a
+    /// second. A backend need not be one that this control plane has known.
+    pub fn still_in_use(&mut self, backends: &[RemovedBackend], now: Instant) {
+        let mut in_use = vec![HashMap::new(); self.services.len()];
+        for RemovedBackend { service, address, replies } in backends {
+            if let Some(&index) = self.by_name.get(service) {
+                *in_use[index].entry(*address).or_default() += replies;
+            }
+        }
+        for (service, in_use) in self.services.iter_mut().zip(in_use) {
+            self.reassign |= service.follow_removed(&in_use, &mut self.probes, now);
         }
     }
 
@@ -255,8 +289,8 @@ impl Control {
 
     /// The probes to run, service by service. A shared one comes once for each service.
     pub fn probes(&self) -> impl Iterator<Item = (ProbeId, &Arc<Probe>)> {
-        let members = self.services.iter().flat_map(|service| &service.members);
-        members.filter_map(|member| Some((member.probe?, self.probes.probe(member.probe?)?)))
+        let ids = self.services.iter().flat_map(Service::probes);
+        ids.filter_map(|id| Some((id, self.probes.probe(id)?)))
     }
 
     /// The DNS names to keep looking up.
@@ -293,9 +327,9 @@ impl Control {
     /// Keeps just the probes and lookups that some service needs.
     fn assign(&mut self) {
         let services = self.services.iter().enumerate();
-        self.probes.assign(services.flat_map(|(index, service)| {
-            service.members.iter().filter_map(move |member| Some((index, member.probe?)))
-        }));
+        self.probes.assign(
+            services.flat_map(|(index, service)| service.probes().map(move |id| (index, id))),
+        );
         let hosts = self.services.iter().flat_map(|service| service.roster.hosts());
         let known = |host: &Name| self.lookups.get(host).cloned().unwrap_or_default();
         self.lookups = hosts.map(|host| (host.clone(), known(host))).collect();

@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use std::{
     collections::{HashMap, HashSet},
     hash::{Hash, Hasher},
+    mem,
     net::SocketAddr,
-    sync::Arc,
+    sync::{Arc, LazyLock},
+    time::Duration,
 };
 
 /// One recurring check. Services that need an equal probe share it.
@@ -23,30 +25,72 @@ pub struct Probe {
     pub send_proxy: Option<ProxyProtocol>,
     /// For direct return, the mode and the service's address: each has its own path to test.
     pub via: Option<(Forward, SocketAddr)>,
+    /// It watches a removed backend, which is taken to be up. A listed one must not share that.
+    removed: bool,
 }
 
+/// A probe whose every result decides alone, once a second.
+fn quick(check: Check) -> Arc<Health> {
+    let interval = Duration::from_secs(1);
+    let (timeout, jitter) = (interval, interval / 10);
+    let (port, send_proxy) = (None, None);
+    Arc::new(Health { check, port, interval, timeout, jitter, rise: 1, fall: 1, send_proxy })
+}
+
+static NEIGHBOUR: LazyLock<Arc<Health>> = LazyLock::new(|| quick(Check::Neighbour));
+static CONNECT: LazyLock<Arc<Health>> =
+    LazyLock::new(|| quick(Check::Tcp { send: Vec::new(), expect: Vec::new() }));
+
 impl Probe {
+    /// The service's check of `address`, or the neighbour probe if it has none.
     pub(super) fn new(
         service: &config::Service,
         mut address: SocketAddr,
         host: Option<&Name>,
-    ) -> Option<Self> {
-        let health = service.health.clone()?;
-        // The traffic port expects a PROXY header; another port usually does not.
+    ) -> Self {
+        let Some(health) = service.health.clone() else {
+            address.set_port(0);
+            return Self::plain(address, &NEIGHBOUR);
+        };
+        // The traffic port expects a PROXY header before any bytes; another port usually does not.
         let same_port = health.port.is_none_or(|port| port == address.port());
+        let expects_header = same_port && !health.check.only_connects();
         let over_tcp = !matches!(health.check, Check::Udp { .. });
         address.set_port(health.port.unwrap_or(address.port()));
-        Some(Self {
-            address,
+        Self {
             host: host.filter(|_| matches!(health.check, Check::Http(_))).cloned(),
             send_proxy: service
                 .proxy
                 .send_proxy
-                .filter(|_| over_tcp && health.send_proxy.unwrap_or(same_port)),
-            via: service.forward.is_direct_return().then_some((service.forward, service.listen)),
-            health,
-        })
+                .filter(|_| over_tcp && health.send_proxy.unwrap_or(expects_header)),
+            via: via(service),
+            ..Self::plain(address, &health)
+        }
     }
+
+    fn plain(address: SocketAddr, health: &Arc<Health>) -> Self {
+        let health = health.clone();
+        Self { address, health, host: None, send_proxy: None, via: None, removed: false }
+    }
+
+    /// What this probe becomes once its backend is removed. Second chance only needs to know
+    /// whether the host answers, but needs to know it soon.
+    pub(super) fn after_removal(&self, service: &config::Service) -> Self {
+        let probe = match self.is_neighbour() {
+            true => return self.clone(),
+            false if service.has_second_chance() => Self::plain(self.address, &CONNECT),
+            false => self.clone(),
+        };
+        Self { via: via(service), removed: true, ..probe }
+    }
+
+    pub fn is_neighbour(&self) -> bool {
+        self.health.check == Check::Neighbour
+    }
+}
+
+fn via(service: &config::Service) -> Option<(Forward, SocketAddr)> {
+    service.forward.is_direct_return().then_some((service.forward, service.listen))
 }
 
 /// The probes of the backends that replace others in going from `current` to `next`, less those
@@ -60,8 +104,8 @@ pub fn replacements(current: &Snapshot, next: &Config) -> HashSet<Probe> {
     for new in next.services.iter().filter(|service| !service.forward.is_direct_return()) {
         let Some(old) = running.get(&new.name).filter(|old| old.config != *new) else { continue };
         let (before, after) = (listed(&old.config), listed(new));
-        if !before.is_subset(&after) {
-            probes.extend(after.difference(&before).filter_map(|&at| Probe::new(new, at, None)));
+        if new.health.is_some() && !before.is_subset(&after) {
+            probes.extend(after.difference(&before).map(|&at| Probe::new(new, at, None)));
         }
     }
     probes
@@ -82,7 +126,12 @@ pub struct ProbeId(u64);
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     Passed,
+    /// Nothing speaks against the backend, and nothing shows that it is alive.
+    Presumed,
+    /// Its host answered, but not as it should.
     Failed(String),
+    /// Its host did not answer at all.
+    Silent(String),
     /// This host ran short of something, which says nothing about the backend.
     NotRun(String),
 }
@@ -99,33 +148,52 @@ pub enum Verdict {
 pub(super) struct Watch {
     pub probe: Arc<Probe>,
     pub verdict: Verdict,
+    /// The latest result was silence.
+    pub silent: bool,
+    /// The latest result was only a presumption, or there has been none.
+    presumed: bool,
     /// Results in a row that disagree with the verdict.
     streak: u32,
     /// The services that rely on it, by index.
     pub users: Vec<usize>,
 }
 
+/// What a result has changed.
+pub(super) enum News {
+    /// There is a new verdict in place of this one.
+    Verdict(Verdict),
+    /// The backend is still down, for another reason.
+    Reason,
+}
+
 impl Watch {
-    /// Counts a result. Returns the old verdict if there is a new one.
-    pub fn record(&mut self, outcome: Outcome) -> Option<Verdict> {
-        let health = &self.probe.health;
-        let (next, needed) = match (&self.verdict, outcome) {
-            (Verdict::Unknown, Outcome::Passed) => (Verdict::Up, 1),
-            (Verdict::Unknown, Outcome::Failed(why) | Outcome::NotRun(why)) => {
-                (Verdict::Down(why.into()), 1)
+    /// Counts a result.
+    pub fn record(&mut self, outcome: Outcome) -> Option<News> {
+        if matches!(outcome, Outcome::NotRun(_)) && self.verdict != Verdict::Unknown {
+            return None;
+        }
+        self.silent = matches!(outcome, Outcome::Silent(_));
+        self.presumed = outcome == Outcome::Presumed;
+        let next = match outcome {
+            Outcome::Passed | Outcome::Presumed => Verdict::Up,
+            Outcome::Failed(why) | Outcome::Silent(why) | Outcome::NotRun(why) => {
+                Verdict::Down(why.into())
             }
-            (Verdict::Up, Outcome::Failed(why)) => (Verdict::Down(why.into()), health.fall),
-            (Verdict::Down(_), Outcome::Passed) => (Verdict::Up, health.rise),
-            (_, Outcome::NotRun(_)) => return None,
-            (Verdict::Up, Outcome::Passed) | (Verdict::Down(_), Outcome::Failed(_)) => {
+        };
+        let needed = match (&self.verdict, &next) {
+            (Verdict::Unknown, _) => 1,
+            (Verdict::Up, Verdict::Down(_)) => self.probe.health.fall,
+            (Verdict::Down(_), Verdict::Up) => self.probe.health.rise,
+            _ => {
                 self.streak = 0;
-                return None;
+                return (mem::replace(&mut self.verdict, next) != self.verdict)
+                    .then_some(News::Reason);
             }
         };
         self.streak += 1;
         (self.streak >= needed).then(|| {
             self.streak = 0;
-            std::mem::replace(&mut self.verdict, next)
+            News::Verdict(mem::replace(&mut self.verdict, next))
         })
     }
 }
@@ -143,12 +211,21 @@ impl Probes {
     /// Starts or joins a probe. One that has no verdict yet takes over `known`, so that editing a
     /// check neither interrupts a healthy backend nor revives a dead one.
     pub fn watch(&mut self, probe: Probe, known: Verdict) -> ProbeId {
+        // A backend with no check is up from the first moment.
+        let known = if probe.is_neighbour() { Verdict::Up } else { known };
         let probe = Arc::new(probe);
         let id = *self.ids.entry(probe.clone()).or_insert_with(|| {
             self.issued += 1;
             ProbeId(self.issued)
         });
-        let fresh = || Watch { probe, verdict: Verdict::Unknown, streak: 0, users: Vec::new() };
+        let fresh = || Watch {
+            probe,
+            verdict: Verdict::Unknown,
+            silent: false,
+            presumed: true,
+            streak: 0,
+            users: Vec::new(),
+        };
         let watch = self.watches.entry(id).or_insert_with(fresh);
         if watch.verdict == Verdict::Unknown && known != Verdict::Unknown {
             watch.verdict = known;
@@ -182,7 +259,21 @@ impl Probes {
 
     /// A backend with no probe is up.
     pub fn verdict(&self, id: Option<ProbeId>) -> &Verdict {
-        id.and_then(|id| self.watches.get(&id)).map_or(&Verdict::Up, |watch| &watch.verdict)
+        self.get(id).map_or(&Verdict::Up, |watch| &watch.verdict)
+    }
+
+    /// Whether the backend is down, and its host does not answer at all.
+    pub fn is_silent(&self, id: Option<ProbeId>) -> bool {
+        self.get(id).is_some_and(|watch| watch.silent && matches!(watch.verdict, Verdict::Down(_)))
+    }
+
+    /// Whether the backend is up, and a result says so.
+    pub fn confirms(&self, id: Option<ProbeId>) -> bool {
+        self.get(id).is_some_and(|watch| watch.verdict == Verdict::Up && !watch.presumed)
+    }
+
+    fn get(&self, id: Option<ProbeId>) -> Option<&Watch> {
+        self.watches.get(&id?)
     }
 
     pub fn probe(&self, id: ProbeId) -> Option<&Arc<Probe>> {

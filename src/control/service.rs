@@ -1,12 +1,14 @@
 //! One service's state, and the policy that says which of its backends serve and whose flows end.
 
 use super::{
+    failures::Failures,
     lookup::{Lookup, Lookups},
     probes::{Probe, ProbeId, Probes, Verdict},
+    removed::Removed,
     roster::Roster,
 };
 use crate::{
-    config::{self, OnDown, Protocol},
+    config::{self, Protocol},
     snapshot::{self, Backend, Selection},
 };
 use std::{
@@ -24,7 +26,7 @@ pub(super) struct Member {
     pub backend: Backend,
     pub probe: Option<ProbeId>,
     pub draining_since: Option<Instant>,
-    failed_connects: u32,
+    failures: Failures,
     pub ejected_until: Option<Instant>,
 }
 
@@ -35,12 +37,11 @@ pub(super) struct Service {
     /// In the snapshot's order.
     pub members: Vec<Member>,
     by_address: HashMap<SocketAddr, usize>,
-    /// Removed backends, and when their flows end.
-    pub leaving: BTreeMap<SocketAddr, Instant>,
+    pub removed: BTreeMap<SocketAddr, Removed>,
     /// Its first lookups and checks have all been in at some time.
     pub started: bool,
     /// How many of its backends have no verdict yet.
-    unchecked: usize,
+    undecided: usize,
     /// When it next needs to be looked at.
     pub due: Option<Instant>,
     pub published: Option<Arc<snapshot::Service>>,
@@ -54,9 +55,9 @@ impl Service {
             roster: Arc::default(),
             members: Vec::new(),
             by_address: HashMap::new(),
-            leaving: BTreeMap::new(),
+            removed: BTreeMap::new(),
             started: false,
-            unchecked: 0,
+            undecided: 0,
             due: None,
             published: None,
             slots_moved: 0,
@@ -81,14 +82,19 @@ impl Service {
             let known = old.as_ref().map(|old| probes.verdict(old.probe).clone());
             let host = roster.source_of(entry).and_then(|source| source.backend.target.host());
             let mut member = old.unwrap_or_else(|| Member::new(&entry.backend, address));
-            member.probe = Probe::new(&self.config, address, host)
-                .map(|probe| probes.watch(probe, known.unwrap_or_default()));
+            let probe = Probe::new(&self.config, address, host);
+            member.probe = Some(probes.watch(probe, known.unwrap_or_default()));
             member.configure(&entry.backend, entry.drained, now);
-            self.leaving.remove(&address);
+            self.removed.remove(&address);
             self.members.push(member);
         }
         for (address, member) in before {
-            self.leaving.extend(self.end_of_removed(&member, now).map(|end| (address, end)));
+            let check = member.probe.and_then(|id| probes.probe(id)).expect("it was a member");
+            let removed = Removed::new(Probe::clone(check), self.end_of_removed(&member, now), now);
+            self.removed.insert(address, removed);
+        }
+        for removed in self.removed.values_mut() {
+            removed.watch(&self.config, probes, now);
         }
         self.members.sort_by_cached_key(|m| (m.backend.backup, m.backend.name.clone()));
         self.by_address = self.members.iter().map(|m| m.backend.address).zip(0..).collect();
@@ -97,18 +103,55 @@ impl Service {
     }
 
     fn end_of_removed(&self, member: &Member, now: Instant) -> Option<Instant> {
-        if self.leaves_when_down(&member.backend) {
+        if self.loses_flows(&member.backend) {
             return Some(now);
         }
-        // Nothing checks a removed backend, so a steady UDP stream would never leave a dead one.
-        let udp_limit = (self.config.protocol == Protocol::Udp).then_some(self.config.idle_timeout);
         let deadline = self.config.drain_timeout.map(|t| member.draining_since.unwrap_or(now) + t);
-        deadline.or(udp_limit.map(|limit| now + limit)).map(|end| end.max(now))
+        deadline.map(|end| end.max(now))
     }
 
-    fn leaves_when_down(&self, backend: &Backend) -> bool {
-        let closes = self.config.protocol == Protocol::Udp || self.config.on_down == OnDown::Close;
-        closes && backend.down && !backend.serving
+    /// Whether a backend has failed in a way that ends its flows.
+    fn loses_flows(&self, backend: &Backend) -> bool {
+        let down = backend.down && self.config.evicts_when_down();
+        let ejected = backend.ejected && self.config.protocol == Protocol::Udp;
+        (down || ejected) && !backend.serving
+    }
+
+    /// Learns of a removed backend that an earlier process had.
+    pub fn adopt_removed(&mut self, address: SocketAddr, end: Option<Instant>, now: Instant) {
+        if !self.by_address.contains_key(&address) && !self.removed.contains_key(&address) {
+            let check = Probe::new(&self.config, address, self.roster.hosts().next());
+            self.removed.insert(address, Removed::new(check, end, now));
+            self.wake(now);
+        }
+    }
+
+    /// Takes the removed backends that are still in use, each with its replies so far. Returns
+    /// whether the service needs other probes now.
+    pub fn follow_removed(
+        &mut self,
+        in_use: &HashMap<SocketAddr, u64>,
+        probes: &mut Probes,
+        now: Instant,
+    ) -> bool {
+        in_use.keys().for_each(|&address| self.adopt_removed(address, None, now));
+        let (mut reprobe, mut changed) = (false, false);
+        for (address, removed) in &mut self.removed {
+            let before = (removed.in_use, removed.end);
+            removed.report(in_use.get(address).copied(), &self.config, probes, now);
+            reprobe |= removed.watch(&self.config, probes, now);
+            changed |= before != (removed.in_use, removed.end);
+        }
+        if reprobe || changed {
+            self.wake(now);
+        }
+        reprobe
+    }
+
+    /// The probes of its backends, listed and removed.
+    pub fn probes(&self) -> impl Iterator<Item = ProbeId> {
+        let listed = self.members.iter().map(|member| member.probe);
+        listed.chain(self.removed.values().map(|removed| removed.probe)).flatten()
     }
 
     fn awaits_lookups(&self, lookups: &Lookups) -> bool {
@@ -117,30 +160,40 @@ impl Service {
 
     /// Notes that one of its backends has its first verdict.
     pub fn first_result(&mut self, now: Instant) {
-        self.unchecked = self.unchecked.saturating_sub(1);
-        self.wake(if self.unchecked > 0 { now + GATHER } else { now });
+        self.undecided = self.undecided.saturating_sub(1);
+        self.wake(if self.undecided > 0 { now + GATHER } else { now });
     }
 
-    /// Counts a connect. Returns whether that ejected the backend.
+    /// Counts a connect or an ICMP error. Returns whether that ejected the backend.
     pub fn connect(&mut self, address: SocketAddr, succeeded: bool, now: Instant) -> bool {
         let Some(passive) = self.config.passive else { return false };
-        let Some(member) = self.member_mut(address).filter(|m| m.ejected_until.is_none()) else {
-            return false;
+        let protocol = self.config.protocol;
+        let count = |failures: &mut Failures, is_out: bool| {
+            if succeeded {
+                *failures = Failures::default();
+            }
+            (!succeeded && !is_out).then(|| failures.count(passive, protocol, now)).flatten()
         };
-        member.failed_connects = if succeeded { 0 } else { member.failed_connects + 1 };
-        if member.failed_connects < passive.failures {
-            return false;
+        if let Some(removed) = self.removed.get_mut(&address) {
+            let is_out = protocol == Protocol::Tcp || removed.is_evicted(now);
+            let Some(_) = count(&mut removed.failures, is_out) else { return false };
+            removed.evict(now);
+        } else {
+            let Some(member) = self.member_mut(address) else { return false };
+            let period = count(&mut member.failures, member.ejected_until.is_some());
+            let Some(period) = period.filter(|_| self.may_eject_another()) else { return false };
+            self.members[self.by_address[&address]].ejected_until = Some(now + period);
         }
-        member.failed_connects = 0;
-        // Overload makes connects fail too, and ejecting more than half would only deepen it.
-        let healthy = self.members.iter().filter(|member| is_healthy(&member.backend));
-        let ejected = healthy.clone().filter(|member| member.ejected_until.is_some()).count();
-        if (ejected + 1) * 2 > healthy.count() {
-            return false;
-        }
-        self.members[self.by_address[&address]].ejected_until = Some(now + passive.period);
         self.wake(now);
         true
+    }
+
+    /// Overload makes connects fail too, and ejecting more than half would only deepen it. It
+    /// causes no ICMP errors, so UDP has no such limit.
+    fn may_eject_another(&self) -> bool {
+        let healthy = self.members.iter().filter(|member| is_healthy(&member.backend));
+        let ejected = healthy.clone().filter(|member| member.ejected_until.is_some()).count();
+        self.config.protocol == Protocol::Udp || (ejected + 1) * 2 <= healthy.count()
     }
 
     /// Brings every backend's facts up to date. Returns the service as it stands, less its table,
@@ -154,9 +207,13 @@ impl Service {
         for member in &mut self.members {
             member.observe(probes.verdict(member.probe), now);
         }
+        self.removed.retain(|_, removed| {
+            removed.observe(&self.config, probes, now);
+            removed.in_use || removed.forgotten_at(&self.config).is_some_and(|at| now < at)
+        });
         let was_started = self.started;
-        self.unchecked = self.members.iter().filter(|member| member.backend.checking).count();
-        self.started |= self.unchecked == 0 && !self.awaits_lookups(lookups);
+        self.undecided = self.members.iter().filter(|member| member.backend.checking).count();
+        self.started |= self.undecided == 0 && !self.awaits_lookups(lookups);
 
         let rule = self.rule();
         for Member { backend, .. } in &mut self.members {
@@ -179,6 +236,7 @@ impl Service {
             table: None,
             starting: !self.started,
             evicted: self.evicted(now),
+            silent: self.silent(probes),
             slots_moved: self.slots_moved,
             last_shift: self.published.as_ref().and_then(|old| old.last_shift.clone()),
         };
@@ -204,20 +262,31 @@ impl Service {
             .find(|&(backup, test)| backends().any(|b| b.backup == backup && test(b)))
     }
 
-    fn evicted(&mut self, now: Instant) -> Vec<SocketAddr> {
-        // No flow outlasts its backend's eviction by more than the idle timeout.
-        self.leaving.retain(|_, end| now < *end + self.config.idle_timeout);
-        let removed = self.leaving.iter().filter(|(_, end)| **end <= now);
-        let present = self.members.iter().filter(|member| {
-            self.leaves_when_down(&member.backend)
-                || self.drain_deadline(member).is_some_and(|deadline| deadline <= now)
-        });
-        let mut evicted: Vec<_> = present
-            .map(|m| m.backend.address)
-            .chain(removed.map(|(&address, _)| address))
-            .collect();
-        evicted.sort_unstable();
-        evicted
+    fn evicted(&self, now: Instant) -> Vec<SocketAddr> {
+        self.addresses_where(
+            |member| {
+                self.loses_flows(&member.backend)
+                    || self.drain_deadline(member).is_some_and(|deadline| deadline <= now)
+            },
+            |removed| removed.is_evicted(now),
+        )
+    }
+
+    fn silent(&self, probes: &Probes) -> Vec<SocketAddr> {
+        self.addresses_where(|one| probes.is_silent(one.probe), |one| probes.is_silent(one.probe))
+    }
+
+    /// The addresses of the listed and the removed backends that pass their test, sorted.
+    fn addresses_where(
+        &self,
+        listed: impl Fn(&Member) -> bool,
+        removed: impl Fn(&Removed) -> bool,
+    ) -> Vec<SocketAddr> {
+        let listed = self.members.iter().filter(|one| listed(one)).map(|one| one.backend.address);
+        let removed = self.removed.iter().filter(|(_, one)| removed(one)).map(|(&at, _)| at);
+        let mut addresses: Vec<_> = listed.chain(removed).collect();
+        addresses.sort_unstable();
+        addresses
     }
 
     fn drain_deadline(&self, member: &Member) -> Option<Instant> {
@@ -226,8 +295,8 @@ impl Service {
 
     fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let members = self.members.iter().flat_map(|m| [m.ejected_until, self.drain_deadline(m)]);
-        let leaving = self.leaving.values().flat_map(|&end| [end, end + self.config.idle_timeout]);
-        members.flatten().chain(leaving).filter(|&at| at > now).min()
+        let removed = self.removed.values().flat_map(|r| [r.end, r.forgotten_at(&self.config)]);
+        members.chain(removed).flatten().filter(|&at| at > now).min()
     }
 }
 
@@ -254,7 +323,13 @@ impl Member {
             failure: None,
             health_changes: 0,
         };
-        Self { backend, probe: None, draining_since: None, failed_connects: 0, ejected_until: None }
+        Self {
+            backend,
+            probe: None,
+            draining_since: None,
+            failures: Failures::default(),
+            ejected_until: None,
+        }
     }
 
     fn configure(&mut self, listed: &config::Backend, drained: bool, now: Instant) {

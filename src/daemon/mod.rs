@@ -184,7 +184,7 @@ impl Daemon {
                 .into_iter()
                 .flatten()
                 .min();
-        next.map_or(Duration::MAX, |at| at - Instant::now())
+        next.map_or(self.work.poll_at, |at| at.min(self.work.poll_at)) - Instant::now()
     }
 
     fn take(&mut self, event: Event) {
@@ -258,6 +258,7 @@ impl Daemon {
             return;
         }
         let now = Instant::now();
+        self.work.poll(&mut self.control, &self.handle.planes, now);
         let retry = self.retry_at.is_some_and(|at| at <= now);
         if self.control.publish(now).is_some() || retry {
             let result = self.handle.planes.update(self.control.snapshot());

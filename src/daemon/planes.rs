@@ -3,7 +3,7 @@
 use crate::{
     config::Config,
     kernel::PacketPath,
-    plane::{DataPlane, Feedback, Traffic, add_drops},
+    plane::{DataPlane, Feedback, RemovedBackend, Traffic, add_drops},
     proxy::Proxy,
     snapshot::Snapshot,
 };
@@ -60,6 +60,10 @@ impl Planes {
             all.flow_table = all.flow_table.or(traffic.flow_table);
         }
         all
+    }
+
+    pub fn removed_backends(&self) -> Vec<RemovedBackend> {
+        self.all().flat_map(|plane| plane.removed_backends()).collect()
     }
 
     pub fn stop(&self) {

@@ -1,6 +1,7 @@
-//! Keeps one task running for each probe and each DNS name that the control plane wants.
+//! Keeps one task running for each probe and each DNS name that the control plane wants, and
+//! polls for the facts that no event brings.
 
-use super::Event;
+use super::{Event, planes::Planes};
 use crate::{
     config::Name,
     control::{Control, Probe, ProbeId},
@@ -12,8 +13,11 @@ use std::{
     hash::Hash,
     net::SocketAddr,
     sync::{Arc, mpsc::Sender},
+    time::{Duration, Instant},
 };
 use tokio::{runtime::Runtime, task::JoinHandle};
+
+const POLL: Duration = Duration::from_secs(1);
 
 pub struct Work {
     runtime: Runtime,
@@ -22,12 +26,23 @@ pub struct Work {
     probes: Tasks<ProbeId>,
     lookups: Tasks<(Name, Vec<SocketAddr>)>,
     version: u64,
+    /// When [`Self::poll`] is next due.
+    pub poll_at: Instant,
 }
 
 impl Work {
     pub fn new(runtime: Runtime, events: Sender<Event>, prober: Arc<Prober>) -> Self {
         let (probes, lookups) = (Tasks(HashMap::new()), Tasks(HashMap::new()));
-        Self { runtime, events, prober, probes, lookups, version: 0 }
+        Self { runtime, events, prober, probes, lookups, version: 0, poll_at: Instant::now() }
+    }
+
+    /// Tells the control plane which removed backends are still in use, if that is due.
+    pub fn poll(&mut self, control: &mut Control, planes: &Planes, now: Instant) {
+        if now < self.poll_at {
+            return;
+        }
+        self.poll_at = now + POLL;
+        control.still_in_use(&planes.removed_backends(), now);
     }
 
     /// At a start, lets the probes that need no packet path run while that is being loaded. It

@@ -1,6 +1,9 @@
 //! HTTP and HTTPS checks.
 
-use super::{Reply, tls::Connector};
+use super::{
+    exchange::{Connection, Exchange, Reply},
+    tls::Connector,
+};
 use crate::{
     config::{Http, unbracket},
     control::Probe,
@@ -17,9 +20,10 @@ use tokio::{
 
 pub async fn check(
     probe: &Probe,
-    stream: TcpStream,
+    mut stream: TcpStream,
     check: &Http,
     tls: Option<&Connector>,
+    exchange: &mut Exchange,
 ) -> anyhow::Result<()> {
     let host = match (&check.host, &probe.host) {
         (Some(host), _) => host.clone(),
@@ -27,15 +31,23 @@ pub async fn check(
         // Under direct return, the backend answers as the service.
         (None, None) => probe.via.map_or(probe.address, |via| via.1).to_string().parse()?,
     };
-    let Some(tls) = tls else { return get(stream, check, &host).await };
+    let Some(tls) = tls else {
+        let result = get(&mut stream, check, &host, &mut exchange.reply).await;
+        exchange.connection = Some(Connection::Http(stream));
+        return result;
+    };
     let name = ServerName::try_from(unbracket(host.host()).to_owned())?;
-    get(tls.connect(name, stream).await.context("TLS")?, check, &host).await
+    let mut stream = Box::new(tls.connect(name, stream).await.context("TLS")?);
+    let result = get(&mut stream, check, &host, &mut exchange.reply).await;
+    exchange.connection = Some(Connection::Https(stream));
+    result
 }
 
 async fn get(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     check: &Http,
     host: &Authority,
+    body: &mut Option<Reply>,
 ) -> anyhow::Result<()> {
     let request = Request::get(check.path.clone())
         .header(header::HOST, host.as_str())
@@ -47,7 +59,7 @@ async fn get(
         let mut response = sender.send_request(request).await?;
         let status = response.status().as_u16();
         ensure!(check.status.iter().any(|range| range.contains(&status)), "HTTP status {status}");
-        let mut body = Reply::new(&check.expect);
+        let body = body.insert(Reply::new(&check.expect));
         while !body.is_satisfied()? {
             let frame = response.frame().await.with_context(|| body.mismatch())??;
             body.bytes.extend(frame.data_ref().into_iter().flatten());

@@ -4,9 +4,10 @@ use crate::{
     config::{Protocol, ProxyProtocol},
     control::Probe,
     kernel::{Steered, Steering},
+    sys::socket::defer_handshake_ack,
 };
 use socket2::Socket;
-use std::{io, net::SocketAddr};
+use std::{io, net::SocketAddr, time::Duration};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpSocket, TcpStream, UdpSocket},
@@ -28,15 +29,28 @@ pub fn open(
     Ok((crate::net::socket(probe.address, protocol)?, probe.address, None))
 }
 
+/// Waits for the server's SYN-ACK, and answers it with a reset. The server never accepts the
+/// connection, so it cannot count it as a client that went away, as MySQL would.
+pub async fn half_open(socket: Socket, address: SocketAddr) -> io::Result<()> {
+    defer_handshake_ack(&socket)?;
+    socket.set_linger(Some(Duration::ZERO))?;
+    connect(socket, address).await.map(drop)
+}
+
 pub async fn tcp(probe: &Probe, socket: Socket, address: SocketAddr) -> io::Result<TcpStream> {
-    let mut stream = TcpSocket::from_std_stream(socket.into()).connect(address).await?;
+    let mut stream = connect(socket, address).await?;
+    stream.set_nodelay(true)?;
+    stream.write_all(probe.send_proxy.map_or(&[], own_connection_header)).await?;
+    Ok(stream)
+}
+
+async fn connect(socket: Socket, address: SocketAddr) -> io::Result<TcpStream> {
+    let stream = TcpSocket::from_std_stream(socket.into()).connect(address).await?;
     // A port in the ephemeral range with no listener can be given its own address as the source.
     if stream.local_addr()? == address {
         stream.set_zero_linger()?;
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
-    stream.set_nodelay(true)?;
-    stream.write_all(probe.send_proxy.map_or(&[], own_connection_header)).await?;
     Ok(stream)
 }
 

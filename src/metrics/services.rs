@@ -94,7 +94,7 @@ fn write_backends(text: &mut Text, all: &Series<BackendStatus>) {
     each(text, all, "backend_up", "Whether its health check passes.", |b| b.healthy);
     each(text, all, "backend_serving", "Whether it takes new flows.", |b| Some(b.serving));
     each(text, all, "backend_draining", "Whether it is draining.", |b| Some(b.draining));
-    each(text, all, "backend_ejected", "Whether failed connects ejected it.", |b| Some(b.ejected));
+    each(text, all, "backend_ejected", "Whether failures ejected it.", |b| Some(b.ejected));
     each(text, all, "backend_weight", "Its weight.", |b| Some(u64::from(b.weight)));
     each(text, all, "backend_share_ratio", "Its share of the table.", |b| Some(b.share));
     each(text, all, "backend_health_changes_total", "Times it went down or came up.", |b| {

@@ -4,9 +4,10 @@ use super::flow::Refusal;
 use crate::{
     config::Name,
     plane::{BackendTraffic, Counters, Latency, ServiceTraffic},
+    snapshot::Backend,
 };
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     net::SocketAddr,
     sync::{
         Arc, Mutex, MutexGuard,
@@ -143,6 +144,24 @@ impl ServiceCounters {
         for (_, gone) in backends.extract_if(|_, backend| Arc::get_mut(backend).is_some()) {
             gone.add_to(retired);
         }
+    }
+
+    /// The backends that have flows and are not among `listed`, each with its datagrams so far.
+    pub fn unlisted(&self, listed: &[Backend]) -> Vec<(SocketAddr, u64)> {
+        // Every listed backend has counters, so most services need no closer look.
+        if self.roster().backends.len() == listed.len() {
+            return Vec::new();
+        }
+        self.retire_unused();
+        let listed: HashSet<_> = listed.iter().map(|backend| backend.address).collect();
+        let unlisted = |backend: &Arc<BackendCounters>| {
+            (backend.live.load(Relaxed) > 0 && !listed.contains(&backend.address)).then(|| {
+                let mut counters = Counters::default();
+                backend.add_to(&mut counters);
+                (backend.address, counters.packets_out)
+            })
+        };
+        self.roster().backends.values().filter_map(unlisted).collect()
     }
 
     pub fn count_refusals(&self, refusal: Refusal, count: u64) {

@@ -9,19 +9,17 @@ use super::{
     flow::{End, Flow, SavedFlow},
     listener::Endpoint,
     tcp::{Connection, Connections, SavedConnection},
-    udp::SavedSession,
+    udp::{SavedSession, watch_session},
     worker::Worker,
 };
 use crate::{
     config::{Name, Protocol},
     plane::DataPlane,
-    sys::socket::watch,
     upgrade::{Channel, Parcel},
 };
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use std::{io, net::SocketAddr, os::fd::AsFd, rc::Rc, sync::Arc};
-use tokio::io::Interest;
 
 /// Flows in one parcel. The taker's workers get a parcel each in turn, while more are on the way.
 const PARCEL: usize = 100;
@@ -120,12 +118,7 @@ impl Proxy {
                         let Some(relay) = worker.relay(address, place) else { return Ok(()) };
                         for ((flow, state), socket) in saved.into_iter().zip(sockets) {
                             if Arc::ptr_eq(&flow.service, &relay.service) {
-                                relay.insert(
-                                    worker,
-                                    flow,
-                                    state,
-                                    watch(socket, Interest::READABLE)?,
-                                );
+                                relay.insert(worker, flow, state, watch_session(socket)?);
                             }
                         }
                         Ok(())

@@ -16,7 +16,7 @@ mod worker;
 
 use crate::{
     config::{self, Forward, Name, Protocol},
-    plane::{Commit, DataPlane, Feedback, Traffic},
+    plane::{Commit, DataPlane, Feedback, RemovedBackend, Traffic},
     snapshot::{self, Snapshot},
 };
 use access_log::AccessLog;
@@ -237,6 +237,17 @@ impl DataPlane for Proxy {
             ..Traffic::default()
         };
         self.last_traffic.get().cloned().unwrap_or(traffic)
+    }
+
+    fn removed_backends(&self) -> Vec<RemovedBackend> {
+        let mut removed = Vec::new();
+        for service in self.services() {
+            let Some(route) = service.route.load_full() else { continue };
+            for (address, replies) in service.counters.unlisted(&route.snapshot.backends) {
+                removed.push(RemovedBackend { service: service.name.clone(), address, replies });
+            }
+        }
+        removed
     }
 
     fn stop(&self) {

@@ -9,10 +9,10 @@ use super::{
 };
 use crate::sys::{
     datagrams::{self, BATCH},
-    socket::{Watched, watch},
+    socket::{Watched, discard_icmp_errors, report_icmp_errors, watch},
 };
 use serde::{Deserialize, Serialize};
-use socket2::Socket;
+use socket2::{Domain, Socket};
 use std::{
     array,
     cell::{Cell, OnceCell, RefCell},
@@ -69,6 +69,12 @@ pub struct SavedSession {
     pub state: SessionState,
 }
 
+/// Registers a session's socket, which is connected to its backend.
+pub fn watch_session(socket: Socket) -> io::Result<Watched> {
+    report_icmp_errors(&socket, socket.domain()? == Domain::IPV6)?;
+    watch(socket, Interest::READABLE)
+}
+
 impl Relay {
     pub fn new(socket: Watched<Arc<Socket>>, address: SocketAddr, service: Arc<Service>) -> Self {
         Self { socket, address, service, sessions: RefCell::default() }
@@ -116,7 +122,7 @@ impl Relay {
         let (mut flow, room) = Flow::begin(&self.service, route.config(), key.client, local);
         let dialled = (flow.check_allowed(route.config()).and(room))
             .and_then(|()| flow.dial(worker, &route, &mut Vec::new(), |_| Ok(())))
-            .and_then(|socket| watch(socket, Interest::READABLE).or(Err(Refusal::OutOfMemory)));
+            .and_then(|socket| watch_session(socket).or(Err(Refusal::OutOfMemory)));
         let socket = dialled.map_err(|refusal| flow.record(worker, End::Refused(refusal))).ok()?;
         flow.count_begun(worker);
         let state = SessionState { key, replies: route.config().proxy.replies, owed: 0 };
@@ -249,14 +255,19 @@ impl Session {
         failure
     }
 
-    /// Ends the session if `error` says that nothing listens at the backend.
+    /// Counts `error` against the backend if it says that the backend cannot be reached.
     fn judge(&self, worker: &Worker, error: &io::Error) -> Result<(), End> {
-        use ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
-        if !matches!(error.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable) {
-            return Ok(());
-        }
+        let by_icmp = discard_icmp_errors(self.socket());
+        let ends = match error.raw_os_error().unwrap_or(0) {
+            libc::ECONNREFUSED => true,
+            // A router may say this for a moment (RFC 1122, 3.2.2.1), so the session stays until
+            // the backend is ejected. If this host says it, the socket may be of no more use.
+            libc::EHOSTUNREACH | libc::ENETUNREACH => !by_icmp,
+            libc::EHOSTDOWN | libc::ENONET | libc::ENOPROTOOPT | libc::EACCES if by_icmp => false,
+            _ => return Ok(()),
+        };
         self.flow.borrow().blame_backend(worker);
-        Err(End::Refused(Refusal::ConnectFailed))
+        if ends { Err(End::Refused(Refusal::ConnectFailed)) } else { Ok(()) }
     }
 
     /// Updates the replies owed, given those and the number for each request. At none, it is over.

@@ -38,6 +38,9 @@ pub struct Service {
     pub starting: bool,
     /// Backends, current or removed, whose flows must end now: TCP is reset and UDP moves. Sorted.
     pub evicted: Vec<SocketAddr>,
+    /// Backends, down or removed, whose hosts do not answer at all. One that refuses a connect or
+    /// gives a wrong answer is not among them. Sorted.
+    pub silent: Vec<SocketAddr>,
     /// Slots that have changed backend, over all changes so far.
     pub slots_moved: u64,
     /// The latest change that moved any.
@@ -83,6 +86,10 @@ impl Service {
     pub fn evicts(&self, backend: SocketAddr) -> bool {
         self.evicted.binary_search(&backend).is_ok()
     }
+
+    pub fn is_silent(&self, backend: SocketAddr) -> bool {
+        self.silent.binary_search(&backend).is_ok()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -95,11 +102,11 @@ pub struct Backend {
     pub max_connections: Option<u32>,
     /// The operator wants no new flows here, by command or by weight 0.
     pub draining: bool,
-    /// Its health check fails.
+    /// Its health check fails. With no check, its host does not answer on the link.
     pub down: bool,
     /// Its first check is not in.
     pub checking: bool,
-    /// Set aside for a while after failed connects.
+    /// Set aside for a while after failed connects or ICMP errors.
     pub ejected: bool,
     /// The outcome of the facts above, backups and `fail_open`: it takes new flows.
     pub serving: bool,

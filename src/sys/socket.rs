@@ -39,8 +39,8 @@ pub fn watch_shared(socket: Arc<Socket>) -> io::Result<Watched<Arc<Socket>>> {
     Ok(unsafe { AsyncFd::register_with_interest(Owner(socket), Interest::READABLE) }?)
 }
 
-/// Before `connect`: lets the handshake's last ACK ride on the first bytes, which must follow at
-/// once. This is what `TCP_DEFER_ACCEPT` means on a socket that does not listen.
+/// Before `connect`: holds the handshake's last ACK back for up to 200 ms, until the first bytes or
+/// a reset go out. This is what `TCP_DEFER_ACCEPT` means on a socket that does not listen.
 pub fn defer_handshake_ack(socket: &Socket) -> io::Result<()> {
     enable(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT)
 }
@@ -51,6 +51,19 @@ pub fn report_destinations(socket: &Socket, ipv6: bool) -> io::Result<()> {
         true => enable(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
         false => enable(socket, libc::IPPROTO_IP, libc::IP_PKTINFO),
     }
+}
+
+/// Has a UDP socket fail with every ICMP error. By default Linux hides "host unreachable".
+pub fn report_icmp_errors(socket: &Socket, ipv6: bool) -> io::Result<()> {
+    match ipv6 {
+        true => enable(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR),
+        false => enable(socket, libc::IPPROTO_IP, libc::IP_RECVERR),
+    }
+}
+
+/// Empties the queue of such errors, which takes room from datagrams. Returns whether it held any.
+pub fn discard_icmp_errors(socket: &Socket) -> bool {
+    std::iter::from_fn(|| socket.recv_with_flags(&mut [], libc::MSG_ERRQUEUE).ok()).count() > 0
 }
 
 /// The bytes written to a TCP socket that its peer has not acknowledged.

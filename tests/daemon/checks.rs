@@ -4,7 +4,7 @@ use super::*;
 use maglev_testkit::{free_address, udp_identity};
 use std::{
     io::ErrorKind,
-    net::{TcpListener, UdpSocket},
+    net::{Shutdown, TcpListener, UdpSocket},
     sync::mpsc,
     thread,
 };
@@ -100,6 +100,53 @@ fn silence_and_refusal_both_fail_a_udp_check() {
     let silent = UdpSocket::bind(free_address()).unwrap();
     assert_eq!(udp(silent.local_addr().unwrap(), "50ms").unwrap(), "no answer within 50ms");
     assert_has(&udp(free_address(), "20s").unwrap(), "refused");
+}
+
+#[test]
+fn a_check_that_times_out_says_what_it_was_told() {
+    let verdict = |reply: &'static str, keys: &str| {
+        let listener = TcpListener::bind(free_address()).unwrap();
+        let address = listener.local_addr().unwrap();
+        thread::spawn(move || {
+            let (mut stream, _) = listener.accept().unwrap();
+            assert_ne!(stream.read(&mut [0; 999]).unwrap(), 0);
+            stream.write_all(reply.as_bytes()).unwrap();
+            drop(stream.read_to_end(&mut Vec::new()));
+        });
+        failure(address, "", &format!("{keys}\nexpect = \"ready\"\ntimeout = \"2s\"")).unwrap()
+    };
+    let wrong = r#"expected "ready", got "busy""#;
+    assert_eq!(verdict("busy", "send = \"?\""), wrong);
+    assert_eq!(verdict("HTTP/1.0 200 OK\r\n\r\nbusy", "kind = \"http\""), wrong);
+    assert_eq!(verdict("", "send = \"?\""), "connected, but got no complete answer within 2s");
+}
+
+#[test]
+fn a_server_never_accepts_the_default_check() {
+    for keys in ["", "send_proxy = \"v2\""] {
+        let listener = TcpListener::bind(free_address()).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        assert_eq!(failure(listener.local_addr().unwrap(), keys, "timeout = \"20s\""), None);
+        assert_eq!(listener.accept().unwrap_err().kind(), ErrorKind::WouldBlock, "{keys}");
+    }
+}
+
+#[test]
+fn a_check_reads_the_whole_answer_and_closes_without_a_reset() {
+    for (keys, status) in [("kind = 'http'", 200), ("kind = 'http'", 503), ("send = '?'", 200)] {
+        let listener = TcpListener::bind(free_address()).unwrap();
+        let backend = format!("\"{}\"", listener.local_addr().unwrap());
+        let rest = format!("[service.health]\ninterval = '1h'\nexpect = 'xx'\n{keys}");
+        let file = service("web", free_address(), &[backend], &rest);
+        let _balancer = Balancer::spawn(&Host::local(), MAGLEV, &file);
+        let (mut stream, _) = listener.accept().unwrap();
+        assert_ne!(stream.read(&mut [0; 999]).unwrap(), 0);
+        write!(stream, "HTTP/1.0 {status} X\r\n\r\n").unwrap();
+        stream.write_all(&vec![b'x'; 1 << 20]).unwrap();
+        stream.shutdown(Shutdown::Write).unwrap();
+        assert_eq!(stream.read(&mut [0]).unwrap(), 0, "{keys}");
+        assert!(stream.take_error().unwrap().is_none(), "{keys}");
+    }
 }
 
 #[test]

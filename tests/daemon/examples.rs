@@ -1,8 +1,12 @@
 //! The configs in deploy/examples, at their own addresses, before the real servers.
 
 use super::*;
-use maglev_testkit::{Nginx, Process, Signal, stdout_of};
-use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Stdio};
+use maglev_testkit::{
+    Nginx, Process, Signal,
+    lab::{Family, Lab},
+    stdout_of,
+};
+use std::{fs, net::TcpListener, os::unix::fs::PermissionsExt, path::Path, process::Stdio};
 use tempfile::TempDir;
 
 /// One segment: a client at 10.0.0.2, the balancer at .10, and servers at .11 and .12.
@@ -111,6 +115,73 @@ fn postgres_sessions_are_spread_evenly_and_a_drain_waits_for_them() {
     assert!(last.wait_with_output().unwrap().status.success());
     servers[0].process.signal(Signal::INT);
     servers.iter_mut().for_each(|server| assert!(server.process.wait().success()));
+}
+
+/// MariaDB counts a client's errors only if it can look the client's name up.
+fn start_mariadb(host: &Host, folder: &Path) -> Process {
+    let script = format!(
+        "echo '{} balancer' > hosts; echo 'hosts: files' | cat - /etc/nsswitch.conf > all
+        awk '!seen[$1]++' all > nsswitch.conf
+        mount --bind hosts /etc/hosts; mount --bind nsswitch.conf /etc/nsswitch.conf
+        echo 'create user visitor;' > init.sql
+        options=\"--no-defaults --user=root --datadir=$PWD/data --innodb-log-file-size=8M\"
+        mariadb-install-db $options --skip-test-db --force
+        exec mariadbd $options --port=80 --socket=$PWD/socket --init-file=$PWD/init.sql",
+        Family::V4.balancer(0)
+    );
+    let mut command = host.command("unshare");
+    let server = Process::spawn(command.args(["-m", "sh", "-ec", &script]).current_dir(folder));
+    wait_until("MariaDB is up", || server.output().contains("ready for connections"));
+    server
+}
+
+#[test]
+#[ignore = "needs root, mariadb-server and mariadb-client"]
+fn mariadb_still_serves_after_300_default_checks_in_every_mode() {
+    let (lab, folder) = (Lab::new(1, 1), TempDir::new().unwrap());
+    let (host, database, listen) = (&lab.balancers[0], &lab.backends[0], Family::V4.service());
+    lab.hold_services();
+    host.address("lo", &listen.ip().to_string());
+    let (server, _agents) = (start_mariadb(database, folder.path()), lab.agents(MAGLEV));
+    for forward in ["proxy", "nat", "l2", "gue"] {
+        let rest = format!(
+            "forward = {forward:?}\nhealth.interval = '10ms'\n[packet]\nflows = 1024\nhook = 'tc'"
+        );
+        let file = service("db", listen, &[format!("'{}'", Family::V4.backend(0))], &rest);
+        let mut balancer = Balancer::start_on(host, MAGLEV, &file);
+        let before = host.counter("TcpActiveOpens");
+        wait_until("300 checks have run", || host.counter("TcpActiveOpens") > before + 300);
+        let ask = format!("mariadb --no-defaults -N -u visitor -h {} -P 80", listen.ip());
+        assert_eq!(lab.client.sh(&format!("{ask} -e 'select 42'")), "42\n", "{forward}");
+        // A busy machine can send a reset so late that the handshake ends first.
+        let aborted = server.output().matches("Aborted connection").count();
+        assert!(aborted < 10, "{forward}: {}", server.output());
+        balancer.stop();
+    }
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn an_https_check_says_goodbye_as_tls_asks() {
+    use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+    let folder = TempDir::new().unwrap();
+    make_certificates(folder.path());
+    let certificate = CertificateDer::from_pem_file(folder.path().join("site.pem")).unwrap();
+    let key = PrivateKeyDer::from_pem_file(folder.path().join("site.key")).unwrap();
+    #[allow(deprecated, reason = "the balancer's checks use ring too")]
+    let config = rustls::ServerConfig::builder().with_no_client_auth();
+    let config = config.with_single_cert(vec![certificate], key).unwrap();
+    let listener = TcpListener::bind(maglev_testkit::free_address()).unwrap();
+    let backends = [format!("'{}'", listener.local_addr().unwrap())];
+    let rest = "health = { kind = 'https', verify = false, interval = '1h', timeout = '20s' }";
+    let file = service("web", maglev_testkit::free_address(), &backends, rest);
+    let _balancer = Balancer::spawn(&Host::local(), MAGLEV, &file);
+    let session = rustls::ServerConnection::new(config.into()).unwrap();
+    let mut stream = rustls::StreamOwned::new(session, listener.accept().unwrap().0);
+    assert_ne!(stream.read(&mut [0; 999]).unwrap(), 0);
+    stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 9999\r\n\r\nand so on").unwrap();
+    // Without a close_notify, this is an error.
+    assert_eq!(stream.read(&mut [0]).unwrap(), 0);
 }
 
 /// Makes ca.pem, and site.pem and site.key for www.example.com.

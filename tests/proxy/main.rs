@@ -9,4 +9,5 @@ mod proxy_protocol;
 mod site;
 mod tcp;
 mod udp;
+mod unchecked;
 mod upgrade;

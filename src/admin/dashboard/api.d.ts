@@ -13,6 +13,7 @@ interface Stop {
 
 interface Backend extends Stop {
   failure: string | null;
+  unchecked: boolean;
   weight: number;
   share: number;
   traffic: Traffic;

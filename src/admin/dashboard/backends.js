@@ -78,12 +78,13 @@ export function showList() {
 }
 
 /** @type {(row: Row, scale: number) => HTMLElement} */
-function line({ name, address, state, failure, weight, share, real, traffic }, scale) {
+function line({ name, address, state, failure, unchecked, weight, share, real, traffic }, scale) {
   const [swatch, bar, tick] = [make("i.swatch"), make("i"), make("b")];
   swatch.style.color = bar.style.background = colour(name);
   bar.style.width = percent((real || 0) / scale);
   tick.style.left = percent(share / scale);
-  const standing = failure && state === "down" ? `${state}: ${failure}` : state;
+  const word = unchecked ? `${state}, unchecked` : state;
+  const standing = failure && state === "down" ? `${word}: ${failure}` : word;
   const numbers = (/** @type {string[]} */ ...texts) => texts.map((text) => make("td.number", text));
   return make(
     "tr",

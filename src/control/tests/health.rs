@@ -114,36 +114,78 @@ fn the_drain_deadline_runs_from_the_drain_through_reloads_and_removal() {
     sim.wait(SECOND);
     assert_eq!(sim.web().evicted, [address(2), address(3)]);
     sim.command(Action::Enable, "2");
+    sim.control.still_in_use(&[], sim.now);
     sim.wait(3600 * SECOND);
     assert_eq!(sim.web().evicted, []);
     assert_eq!(sim.control.next_deadline(), None);
 }
 
 #[test]
-fn udp_leaves_a_removed_backend_after_the_idle_timeout() {
-    let mut sim = Sim::new(&web(&[1, 2], "protocol = \"udp\""));
-    sim.reload(&web(&[1], "protocol = \"udp\""));
-    sim.wait(59 * SECOND);
-    assert_eq!(sim.web().evicted, []);
-    sim.wait(SECOND);
-    assert_eq!(sim.web().evicted, [address(2)]);
+fn an_unchecked_backend_is_up_at_once_and_down_while_its_host_is_lost() {
+    let mut sim = Sim::cold(&(web(&[1, 2], UDP) + &service_file(1, "\"10.0.0.2:81\"", UDP)));
+    assert!(sim.control.is_settled() && sim.serving() == "1 2");
+    let probes: std::collections::HashSet<_> = sim.control.probes().map(|(id, _)| id).collect();
+    assert_eq!(probes.len(), 2, "one for each host");
+    sim.results(2, "_");
+    assert_eq!((sim.serving().as_str(), &sim.web().evicted[..]), ("1", &[address(2)][..]));
+    sim.results(2, "~");
+    assert_eq!(sim.serving(), "1 2");
 }
 
-fn connects(sim: &mut Sim, n: u8, results: &str) {
-    for result in results.chars() {
-        let connect =
-            Connect { service: "web".into(), backend: address(n), succeeded: result == '+' };
-        sim.control.connected(&connect, sim.now);
+#[test]
+fn a_backend_that_is_down_shows_its_latest_failure() {
+    let mut sim = Sim::new(&web(&[1, 2], ""));
+    sim.results(2, "___");
+    assert_eq!(sim.web().silent, [address(2)]);
+    sim.results(2, "-");
+    assert_eq!(sim.web().silent, []);
+    assert_eq!(sim.web().backends[1].failure.as_deref(), Some("refused"));
+}
+
+#[test]
+fn icmp_errors_eject_any_number_of_udp_backends_and_move_their_flows() {
+    for forward in ["proxy", "l2", "gue"] {
+        let mut sim = Sim::new(&web(&[1, 2, 3], &format!("{UDP}\nforward = {forward:?}")));
+        (2..=3).for_each(|n| sim.connects(n, "-----"));
+        assert_eq!(sim.serving(), "1");
+        assert_eq!(sim.web().evicted, [address(2), address(3)]);
+        sim.connects(1, "-----");
+        assert_eq!((sim.serving().as_str(), sim.web().evicted.len()), ("1 2 3", 0));
     }
-    sim.wait(Duration::ZERO);
+}
+
+#[test]
+fn a_udp_port_that_stays_closed_gets_one_try_after_each_longer_ejection() {
+    let mut sim = Sim::new(&web(&[1, 2], UDP));
+    sim.connects(2, "----");
+    for seconds in [10, 20, 40, 80, 80] {
+        sim.connects(2, "-");
+        sim.wait((seconds - 1) * SECOND);
+        assert_eq!(sim.serving(), "1");
+        sim.wait(SECOND);
+        assert_eq!(sim.serving(), "1 2");
+    }
+    sim.connects(2, "+----");
+    assert_eq!(sim.serving(), "1 2");
+}
+
+#[test]
+fn rare_icmp_errors_do_not_add_up() {
+    let mut sim = Sim::new(&web(&[1, 2], UDP));
+    sim.connects(2, "-----");
+    for _ in 0..10 {
+        sim.wait(3600 * SECOND);
+        sim.connects(2, "--");
+        assert_eq!(sim.serving(), "1 2");
+    }
 }
 
 #[test]
 fn failed_connects_in_a_row_eject_a_backend_for_a_while() {
     let mut sim = Sim::new(&web(&[1, 2], ""));
-    connects(&mut sim, 2, "----+----");
+    sim.connects(2, "----+----");
     assert_eq!(sim.serving(), "1 2");
-    connects(&mut sim, 2, "-");
+    sim.connects(2, "-");
     assert_eq!(sim.serving(), "1");
     sim.wait(10 * SECOND);
     assert_eq!(sim.serving(), "1 2");
@@ -154,7 +196,7 @@ fn failed_connects_in_a_row_eject_a_backend_for_a_while() {
 #[test]
 fn ejection_never_empties_a_pool() {
     let mut sim = Sim::new(&web(&[1, 2, 3, 4], ""));
-    (1..=4).for_each(|n| connects(&mut sim, n, "-----"));
+    (1..=4).for_each(|n| sim.connects(n, "-----"));
     assert_eq!(sim.serving(), "3 4");
     sim.results(3, "---");
     sim.command(Action::Drain, "4");
@@ -176,7 +218,7 @@ fn a_successor_starts_with_what_its_predecessor_knew() {
     let mut old = Sim::new(&text);
     old.results(2, "---");
     old.command(Action::Drain, "3");
-    connects(&mut old, 4, "-----");
+    old.connects(4, "-----");
     old.wait(9 * SECOND);
     let memory = serde_json::to_string(&old.control.memory(old.now)).unwrap();
 

@@ -3,12 +3,15 @@
 mod commands;
 mod health;
 mod names;
+mod removed;
 mod tables;
 
 use super::*;
 use std::{net::SocketAddr, time::Duration};
 
 const SECOND: Duration = Duration::from_secs(1);
+
+const UDP: &str = "protocol = \"udp\"";
 
 /// Backend `n` is named `n`, and lives at 10.0.0.n.
 fn address(n: u8) -> SocketAddr {
@@ -76,12 +79,15 @@ impl Sim {
         self.report(&Outcome::Passed, unknown);
     }
 
-    /// Reports results for backend `n`: `+` passes, `-` fails and `?` could not be run.
+    /// Reports results for backend `n`: `+` passes, `-` fails, `_` gets no answer, `~` is only
+    /// presumed and `?` could not be run.
     fn results(&mut self, n: u8, results: &str) {
         for result in results.chars() {
             let outcome = match result {
                 '+' => Outcome::Passed,
                 '-' => Outcome::Failed("refused".into()),
+                '_' => Outcome::Silent("no answer".into()),
+                '~' => Outcome::Presumed,
                 _ => Outcome::NotRun("no descriptors".into()),
             };
             self.report(&outcome, |_, _, probe| probe.address.ip() == address(n).ip());
@@ -106,6 +112,16 @@ impl Sim {
     #[track_caller]
     fn command(&mut self, action: Action, backend: &str) {
         self.try_command(&Command::new(action, "web", backend)).unwrap();
+    }
+
+    /// Reports connects to backend `n`: `+` succeeds and `-` fails.
+    fn connects(&mut self, n: u8, results: &str) {
+        for result in results.chars() {
+            let connect =
+                Connect { service: "web".into(), backend: address(n), succeeded: result == '+' };
+            self.control.connected(&connect, self.now);
+        }
+        self.wait(Duration::ZERO);
     }
 
     fn web(&self) -> Arc<snapshot::Service> {

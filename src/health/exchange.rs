@@ -1,0 +1,130 @@
+//! What one run of a probe has sent and heard, and how it leaves without upsetting the server.
+
+use crate::{config::limits::CHECK_BYTES, control::Outcome, kernel::Steered, net::Shortage};
+use anyhow::bail;
+use std::{io, time::Duration};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt, copy, sink},
+    net::TcpStream,
+    time::timeout,
+};
+use tokio_rustls::client::TlsStream;
+
+/// How long, and for how many bytes, a probe waits for the server to finish and close.
+const LINGER: Duration = Duration::from_millis(500);
+const LINGER_BYTES: u64 = 4 << 20;
+
+/// It outlives the probe's timeout, so that the outcome can say how far the probe came.
+#[derive(Default)]
+pub struct Exchange {
+    /// The host has accepted a connection.
+    pub connected: bool,
+    /// The reply or the HTTP body so far, once the probe waits for it.
+    pub reply: Option<Reply>,
+    pub connection: Option<Connection>,
+    pub steered: Option<Steered>,
+}
+
+pub enum Connection {
+    Tcp(TcpStream),
+    Http(TcpStream),
+    Https(Box<TlsStream<TcpStream>>),
+}
+
+impl Exchange {
+    pub fn outcome(&self, result: anyhow::Result<()>) -> Outcome {
+        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        let Err(error) = result else { return Outcome::Passed };
+        let why = format!("{error:#}");
+        match error.downcast_ref::<io::Error>() {
+            Some(error) if Shortage::of(error).is_some() => Outcome::NotRun(why),
+            Some(error)
+                if !self.connected
+                    && matches!(error.kind(), HostUnreachable | NetworkUnreachable | TimedOut) =>
+            {
+                Outcome::Silent(why)
+            }
+            _ => Outcome::Failed(why),
+        }
+    }
+
+    pub fn timed_out(&self, limit: Duration) -> Outcome {
+        let limit = humantime::format_duration(limit);
+        match self.reply.as_ref().filter(|reply| !reply.bytes.is_empty()) {
+            Some(reply) => Outcome::Failed(reply.mismatch()),
+            None if self.connected => {
+                Outcome::Failed(format!("connected, but got no complete answer within {limit}"))
+            }
+            None => Outcome::Silent(format!("no answer within {limit}")),
+        }
+    }
+
+    /// Closes as a client does. A socket that is closed with bytes unread sends a reset, and
+    /// servers log that, or a missing TLS close_notify, as an error.
+    pub async fn close(mut self) {
+        // An HTTP server takes an early end of the stream for a client that has given up.
+        let mut stream = match self.connection.take() {
+            None => return,
+            Some(Connection::Tcp(stream)) => stream,
+            Some(Connection::Http(mut stream)) => {
+                read_to_end(&mut stream).await;
+                stream
+            }
+            Some(Connection::Https(mut stream)) => {
+                read_to_end(&mut stream).await;
+                drop(timeout(LINGER, stream.shutdown()).await);
+                stream.into_inner().0
+            }
+        };
+        drop(stream.shutdown().await);
+        read_to_end(&mut stream).await;
+    }
+}
+
+async fn read_to_end(stream: impl AsyncRead + Unpin) {
+    drop(timeout(LINGER, copy(&mut stream.take(LINGER_BYTES), &mut sink())).await);
+}
+
+/// A reply so far, and what it must contain within its first [`CHECK_BYTES`].
+pub struct Reply {
+    expect: Vec<u8>,
+    pub bytes: Vec<u8>,
+}
+
+impl Reply {
+    pub fn new(expect: &[u8]) -> Self {
+        Self { expect: expect.into(), bytes: Vec::new() }
+    }
+
+    /// Fails once no more bytes could help.
+    pub fn is_satisfied(&self) -> anyhow::Result<bool> {
+        let searched = &self.bytes[..self.bytes.len().min(CHECK_BYTES)];
+        match memchr::memmem::find(searched, &self.expect) {
+            None if searched.len() == CHECK_BYTES => bail!(self.mismatch()),
+            found => Ok(found.is_some()),
+        }
+    }
+
+    pub fn mismatch(&self) -> String {
+        let start = |bytes: &[u8]| bytes[..bytes.len().min(48)].escape_ascii().to_string();
+        format!("expected \"{}\", got \"{}\"", start(&self.expect), start(&self.bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use anyhow::Context;
+    use rustix::io::Errno;
+
+    #[test]
+    fn an_error_blames_this_host_the_backends_host_or_the_server() {
+        let outcome =
+            |errno| Exchange::default().outcome(Err(io::Error::from(errno)).context("cannot send"));
+        for shortage in [Errno::MFILE, Errno::ADDRNOTAVAIL, Errno::AGAIN] {
+            assert!(matches!(outcome(shortage), Outcome::NotRun(_)));
+        }
+        assert!(matches!(outcome(Errno::HOSTUNREACH), Outcome::Silent(_)));
+        assert!(matches!(outcome(Errno::CONNREFUSED), Outcome::Failed(_)));
+    }
+}

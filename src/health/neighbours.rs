@@ -1,0 +1,234 @@
+//! The probe of a backend that has no check: whether its host answers ARP or neighbour discovery.
+//!
+//! The kernel keeps a neighbour entry for each address on one of its links that it has sent to.
+//! One thread reads all the entries once a second, and has the kernel confirm those of backends.
+//! A backend behind a router has no entry, so nothing can be said of it.
+
+use crate::{control::Outcome, kernel::Netlink};
+use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_route::{
+    AddressFamily, RouteNetlinkMessage as Message,
+    neighbour::{
+        NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
+    },
+    route::{RouteAttribute, RouteMessage, RouteType},
+};
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, Mutex, MutexGuard, Once, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
+use tokio::sync::watch;
+
+const ROUND: Duration = Duration::from_secs(1);
+/// An entry is confirmed again once it is this old, in the kernel's hundredths of a second.
+const FRESH_FOR: u32 = 150;
+/// The most entries that one round confirms. In a larger pool they take turns.
+const CONFIRMATIONS: usize = 500;
+/// Long enough for the kernel's three requests to the known Ethernet address, and a broadcast.
+const PATIENCE: Duration = Duration::from_millis(3500);
+/// The discard port (RFC 863).
+const DISCARD: u16 = 9;
+
+type Hosts = Mutex<HashMap<IpAddr, watch::Sender<Option<Outcome>>>>;
+
+pub struct Neighbours {
+    hosts: Arc<Hosts>,
+    started: Once,
+}
+
+impl Neighbours {
+    pub fn new() -> Self {
+        Self { hosts: Arc::default(), started: Once::new() }
+    }
+
+    /// Reports what is known of `address`, and then each change, for ever.
+    pub async fn watch(&self, address: IpAddr, report: impl Fn(Outcome)) {
+        if address.is_loopback() {
+            return report(Outcome::Passed);
+        }
+        let mut outcomes = lock(&self.hosts).entry(address).or_default().subscribe();
+        self.started.call_once(|| self.start());
+        loop {
+            outcomes.borrow_and_update().clone().map(&report);
+            let Ok(()) = outcomes.changed().await else { return };
+        }
+    }
+
+    fn start(&self) {
+        let hosts = Arc::downgrade(&self.hosts);
+        let started = thread::Builder::new().name("maglev-neighbours".into()).spawn(move || {
+            let (mut doubts, mut failing) = (HashMap::new(), false);
+            while let Some(result) = hosts.upgrade().map(|hosts| round(&hosts, &mut doubts)) {
+                if let (Err(error), false) = (&result, failing) {
+                    tracing::warn!("cannot read this host's neighbour entries: {error}");
+                }
+                failing = result.is_err();
+                thread::sleep(ROUND);
+            }
+        });
+        if let Err(error) = started {
+            tracing::warn!("cannot start the thread that watches unchecked backends: {error}");
+        }
+    }
+}
+
+fn lock(hosts: &Hosts) -> MutexGuard<'_, HashMap<IpAddr, watch::Sender<Option<Outcome>>>> {
+    hosts.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Judges every watched address. `doubts` says since when each has left requests unanswered.
+fn round(hosts: &Hosts, doubts: &mut HashMap<IpAddr, Instant>) -> io::Result<()> {
+    lock(hosts).retain(|_, outcomes| !outcomes.is_closed());
+    let hosts = lock(hosts).clone();
+    let earlier = std::mem::take(doubts);
+    if hosts.is_empty() {
+        return Ok(());
+    }
+    let (netlink, now) = (Netlink::open()?, Instant::now());
+    let entries = Entry::read_all(&netlink)?;
+    let mut aged = Vec::new();
+    for (&address, outcomes) in &hosts {
+        let (entry, since) = (entries.get(&address), earlier.get(&address).copied());
+        let outcome = match entry.map(|entry| entry.state) {
+            Some(NeighbourState::Reachable) => Some(Outcome::Passed),
+            Some(NeighbourState::Probe) => {
+                doubts.insert(address, since.unwrap_or(now));
+                None
+            }
+            // The kernel may drop the entry of a lost host, which has not come back for that.
+            None if since.is_none() => Some(Outcome::Presumed),
+            None | Some(NeighbourState::Incomplete | NeighbourState::Failed) => {
+                match link_to(&netlink, address) {
+                    Some(interface) => {
+                        let since = *doubts.entry(address).or_insert(since.unwrap_or(now));
+                        resolve(&netlink, interface, address);
+                        (now - since >= PATIENCE).then(|| lost(address))
+                    }
+                    None => Some(Outcome::Presumed),
+                }
+            }
+            Some(_) => Some(Outcome::Presumed),
+        };
+        aged.extend(entry.filter(|entry| entry.needs_confirming()));
+        if outcome.is_some() && *outcomes.borrow() != outcome {
+            outcomes.send_replace(outcome);
+        }
+    }
+    aged.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.age));
+    for entry in aged.into_iter().take(CONFIRMATIONS) {
+        // Without CAP_NET_ADMIN, the proxy's own traffic has the kernel do this, more slowly.
+        if entry.confirm(&netlink).is_err_and(|e| e.kind() == io::ErrorKind::PermissionDenied) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn lost(address: IpAddr) -> Outcome {
+    let protocol = if address.is_ipv4() { "ARP" } else { "neighbour discovery" };
+    Outcome::Silent(format!("its host does not answer {protocol}"))
+}
+
+struct Entry {
+    address: IpAddr,
+    interface: u32,
+    state: NeighbourState,
+    /// Since the host last answered, in hundredths of a second.
+    age: u32,
+    /// Another program keeps the entry, and a change from us would take it away from that one.
+    is_foreign: bool,
+}
+
+impl Entry {
+    /// Where an address has entries on several links, the one that answered last counts.
+    fn read_all(netlink: &Netlink) -> io::Result<HashMap<IpAddr, Self>> {
+        let messages = netlink.dump(Message::GetNeighbour(NeighbourMessage::default()))?;
+        let mut entries: Vec<_> = messages.into_iter().filter_map(Self::read).collect();
+        entries.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.age));
+        Ok(entries.into_iter().map(|entry| (entry.address, entry)).collect())
+    }
+
+    fn read(message: Message) -> Option<Self> {
+        let Message::NewNeighbour(NeighbourMessage { header, attributes, .. }) = message else {
+            return None;
+        };
+        let (mut address, mut age) = (None, 0);
+        let mut is_foreign = header.flags.contains(NeighbourFlags::ExtLearned);
+        for attribute in attributes {
+            match attribute {
+                NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => {
+                    address = Some(ip.into());
+                }
+                NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => {
+                    address = Some(ip.into());
+                }
+                NeighbourAttribute::CacheInfo(times) => age = times.confirmed,
+                NeighbourAttribute::ExtFlags(flags) => is_foreign |= !flags.is_empty(),
+                _ => {}
+            }
+        }
+        let (interface, state) = (header.ifindex, header.state);
+        Some(Self { address: address?, interface, state, age, is_foreign })
+    }
+
+    fn needs_confirming(&self) -> bool {
+        use NeighbourState::{Delay, Reachable, Stale};
+        matches!(self.state, Reachable | Stale | Delay) && self.age >= FRESH_FOR && !self.is_foreign
+    }
+
+    /// Has the kernel ask the host at once. It goes on using the entry meanwhile.
+    fn confirm(&self, netlink: &Netlink) -> io::Result<()> {
+        let mut message = about(self.interface, self.address);
+        message.header.state = NeighbourState::Probe;
+        netlink.request(Message::NewNeighbour(message), 0).map(drop)
+    }
+}
+
+/// Has the kernel look for a host that it has given up on, since no traffic goes to one that is
+/// down. Without CAP_NET_ADMIN, only a datagram does that.
+fn resolve(netlink: &Netlink, interface: u32, address: IpAddr) {
+    let mut message = about(interface, address);
+    message.header.flags = NeighbourFlags::Use;
+    if netlink.request(Message::NewNeighbour(message), NLM_F_CREATE).is_err() {
+        let to = SocketAddr::new(address, DISCARD);
+        let socket = crate::net::socket(to, crate::config::Protocol::Udp);
+        // The next round tries again.
+        drop(socket.and_then(|socket| socket.send_to(&[], &to.into())));
+    }
+}
+
+/// The interface on whose link `address` is, if the host reaches it without a router.
+fn link_to(netlink: &Netlink, address: IpAddr) -> Option<u32> {
+    let mut question = RouteMessage::default();
+    question.header.address_family = family(address);
+    question.header.destination_prefix_length = if address.is_ipv4() { 32 } else { 128 };
+    question.attributes.push(RouteAttribute::Destination(address.into()));
+    let Message::NewRoute(route) = netlink.request(Message::GetRoute(question), 0).ok()?.pop()?
+    else {
+        return None;
+    };
+    let mut interface = None;
+    for attribute in route.attributes {
+        match attribute {
+            RouteAttribute::Gateway(_) | RouteAttribute::Via(_) => return None,
+            RouteAttribute::Oif(index) => interface = Some(index),
+            _ => {}
+        }
+    }
+    interface.filter(|_| route.header.kind == RouteType::Unicast)
+}
+
+fn about(interface: u32, address: IpAddr) -> NeighbourMessage {
+    let mut message = NeighbourMessage::default();
+    (message.header.family, message.header.ifindex) = (family(address), interface);
+    message.attributes.push(NeighbourAttribute::Destination(address.into()));
+    message
+}
+
+fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
