@@ -6,6 +6,7 @@ mod hash;
 mod nat_soak;
 mod packet;
 mod proxy;
+mod random;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
@@ -28,6 +29,8 @@ enum Benchmark {
     Packet(packet::Args),
     /// Real TCP and UDP through the proxy and NAT, beside HAProxy, nginx and nftables (needs root)
     Proxy(proxy::Args),
+    /// Checked flows under random changes, restarts and damage to the host (needs root)
+    Random(random::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -39,6 +42,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::NatSoak(args) => nat_soak::run(args),
         Benchmark::Packet(args) => packet::run(args),
         Benchmark::Proxy(args) => proxy::run(args),
+        Benchmark::Random(args) => random::run(args),
     }
 }
 

@@ -7,15 +7,17 @@ use std::process::{Command, ExitStatus};
 use std::thread::sleep;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Host, Process, Signal, free_address, stdout_of};
+use crate::{Host, Process, Signal, free_address, stdout_of, wait_for, wait_until};
 
 /// A running balancer with a private folder, killed on drop.
 ///
-/// The runner appends the `[admin]` table to each config, and replaces `{folder}` in it with the
-/// private folder's path.
+/// The runner appends an `[admin]` table to each config that has none, and replaces `{folder}` in
+/// it with the private folder's path.
 pub struct Balancer {
     pub process: Process,
     setup: Setup,
@@ -25,6 +27,8 @@ struct Setup {
     binary: PathBuf,
     host: Host,
     http: SocketAddr,
+    /// The control socket's name in the folder.
+    socket: String,
     folder: TempDir,
 }
 
@@ -33,7 +37,7 @@ impl Drop for Setup {
     fn drop(&mut self) {
         if self.host.is_namespace() {
             // A successor is not our child, so it may still be dying, with the pins locked.
-            let is_gone = || UnixStream::connect(self.path("control.sock")).is_err();
+            let is_gone = || UnixStream::connect(self.path(&self.socket)).is_err();
             (0..100).take_while(|_| !is_gone()).for_each(|_| sleep(Duration::from_millis(10)));
             drop(self.host.command(&self.binary).arg("detach").output());
         }
@@ -46,14 +50,19 @@ impl Setup {
     }
 
     fn write(&self, config: &str) {
-        let text = format!(
-            "{config}\n[admin]\nhttp = \"{}\"\nsocket = \"{{folder}}/control.sock\"\n",
-            self.http
-        );
+        let Self { http, socket, .. } = self;
+        let mut text = config.to_owned();
+        if !config.lines().any(|line| line == "[admin]") {
+            text += &format!("\n[admin]\nhttp = \"{http}\"\nsocket = \"{{folder}}/{socket}\"\n");
+        }
         let text = text.replace("{folder}", &self.folder.path().to_string_lossy());
         // Renamed into place, so that a reload in progress never reads half of it.
         std::fs::write(self.path("next.toml"), text).expect("writing the config");
         std::fs::rename(self.path("next.toml"), self.path("maglev.toml")).expect("renaming");
+    }
+
+    fn is_healthy(&self) -> bool {
+        matches!(self.host.get(self.http, "/healthz"), Ok((200, _)))
     }
 
     #[track_caller]
@@ -92,6 +101,7 @@ impl Balancer {
             binary: binary.as_ref().to_owned(),
             host: host.clone(),
             http,
+            socket: "control.sock".into(),
             folder: TempDir::new().expect("a folder for the balancer"),
         };
         setup.write(config);
@@ -100,8 +110,7 @@ impl Balancer {
 
     #[track_caller]
     pub fn wait_until_ready(&mut self) {
-        let Setup { host, http, .. } = &self.setup;
-        self.process.wait_until_ready(|| matches!(host.get(*http, "/healthz"), Ok((200, _))));
+        self.process.wait_until_ready(|| self.setup.is_healthy());
     }
 
     /// The private folder, which holds `maglev.toml` and `control.sock`.
@@ -112,6 +121,11 @@ impl Balancer {
     /// The read-only admin address, on the balancer's host.
     pub fn http(&self) -> SocketAddr {
         self.setup.http
+    }
+
+    /// Follows a balancer whose `[admin]` table has changed. `socket` is a name in the folder.
+    pub fn set_admin(&mut self, http: SocketAddr, socket: &str) {
+        (self.setup.http, self.setup.socket) = (http, socket.into());
     }
 
     /// Replaces the config file, and tells nobody.
@@ -129,7 +143,7 @@ impl Balancer {
     /// `maglev ARGUMENTS --socket ...`, aimed at this balancer.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.setup.binary);
-        command.args(arguments).arg("--socket").arg(self.setup.path("control.sock"));
+        command.args(arguments).arg("--socket").arg(self.setup.path(&self.setup.socket));
         command
     }
 
@@ -137,6 +151,13 @@ impl Balancer {
     #[track_caller]
     pub fn ask(&self, arguments: &[&str]) -> String {
         stdout_of(&mut self.command(arguments))
+    }
+
+    /// Runs [`Self::command`], and returns its output, or its error message if it fails.
+    pub fn try_ask(&self, arguments: &[&str]) -> Result<String, String> {
+        let output = self.command(arguments).output().expect("starting maglev");
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().into();
+        if output.status.success() { Ok(text) } else { Err(text) }
     }
 
     /// `maglev status --json`.
@@ -176,6 +197,30 @@ impl Balancer {
     pub fn stop(&mut self) -> ExitStatus {
         self.process.signal(Signal::TERM);
         self.process.wait()
+    }
+
+    /// Sends `signal` to the process that serves now, and waits for it to end. After an upgrade,
+    /// that is not the process that was started.
+    #[track_caller]
+    pub fn end(&mut self, signal: Signal) {
+        let id = self.status()["pid"].as_i64().and_then(|id| Pid::from_raw(id as i32));
+        let process = pidfd_open(id.expect("a pid in the status"), PidfdFlags::empty());
+        let process = process.expect("the balancer runs");
+        pidfd_send_signal(&process, signal).expect("signalling the balancer");
+        wait_until("the balancer has ended", || {
+            poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        });
+    }
+
+    /// Starts a balancer that has ended, from the same folder. If it exits before /healthz
+    /// answers 200, the error is its output.
+    #[track_caller]
+    pub fn try_start(&mut self) -> Result<(), String> {
+        self.process = self.setup.spawn();
+        wait_for("the balancer is ready or has ended", || match self.process.exited() {
+            Some(status) => Some(Err(format!("{status}: {}", self.process.output().trim()))),
+            None => self.setup.is_healthy().then_some(Ok(())),
+        })
     }
 
     /// Kills the balancer if it still runs, and starts it again from the same folder.

@@ -10,7 +10,10 @@ mod load;
 mod nginx;
 pub mod packets;
 mod process;
+pub mod random;
 mod reactor;
+mod relay;
+pub mod rig;
 mod wait;
 
 pub use backend::{Backend, Identity, greeting, udp_identity};
@@ -19,4 +22,5 @@ pub use host::{Host, free_address, free_port};
 pub use load::{Load, LoadReport, LoadShape, pattern};
 pub use nginx::Nginx;
 pub use process::{Process, Signal, stdout_of};
+pub use relay::{LinkFaults, Relay};
 pub use wait::{PATIENCE, uninterrupted, wait_for, wait_until};
