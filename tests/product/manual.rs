@@ -18,7 +18,7 @@ fn pages() -> Vec<(PathBuf, String)> {
 }
 
 /// The code blocks in one language, from all pages.
-fn blocks(language: &str) -> Vec<String> {
+pub fn blocks(language: &str) -> Vec<String> {
     let (pages, opening) = (pages(), format!("{language}\n"));
     let fenced = pages.iter().flat_map(|(_, text)| text.split("```").skip(1).step_by(2));
     let blocks: Vec<_> = fenced.filter_map(|b| b.strip_prefix(&opening).map(Into::into)).collect();
@@ -160,7 +160,9 @@ fn other_balancers_accept_the_configs_that_we_quote() {
         ("keepalived", &["-t", "-f"], ""),
         ("nginx", &["-t", "-e", "stderr", "-p", ".", "-c"], nginx),
     ] {
-        for config in blocks(program) {
+        // The VRRP recipe has its own tests, which run it. `keepalived -t` in version 2.2.7 ends
+        // itself with SIGTERM when the script user is not root.
+        for config in blocks(program).iter().filter(|config| !config.contains("vrrp_instance")) {
             fs::write(&file, format!("{preamble}{config}")).unwrap();
             stdout_of(host.command(program).args(options).arg(&file).current_dir(&folder));
         }
