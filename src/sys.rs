@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "each block states why it is sound")]
 
 pub mod datagrams;
+pub mod ethtool;
 pub mod mapping;
 pub mod memory;
 pub mod socket;

@@ -1,17 +1,38 @@
-//! Decides which interfaces get the programs, at which hook, and keeps it so.
+//! Decides which interfaces get the programs, and keeps them there.
+//!
+//! Every interface that is served has the program at TC, which works everywhere. Some cards also
+//! have it at XDP, in front, for speed. Putting XDP on a card or taking it off can reset the card,
+//! which then loses its addresses and routes. So an interface stays served, at the hooks that it
+//! was given, for as long as it exists or until the config changes.
 
 use super::{
+    Fault,
     host::{Interface, Interfaces, hooks::Place, netlink::Netlink},
     pins::Pins,
     programs::{PROBE, Programs, TC, XDP},
 };
-use crate::config::{self, Hook};
+use crate::{
+    config::{self, Hook},
+    sys::ethtool,
+};
 use anyhow::{Context, bail};
 use aya::programs::{ProgramInfo, loaded_programs};
-use std::{collections::BTreeSet, os::fd::AsFd};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
 
 const PLACES: [(Place, &str); 3] =
     [(Place::Xdp, XDP), (Place::Ingress, TC), (Place::Egress, PROBE)];
+
+/// The drivers that `hook = "auto"` trusts with XDP. They keep the link up when a program is
+/// attached, and replace one with no reset.
+const XDP_DRIVERS: [&str; 2] = ["mlx5_core", "virtio_net"];
+
+/// The least time between two attachments at XDP on one card. It doubles each time, so that a
+/// fight with another tool cannot keep resetting the card.
+const XDP_PAUSE: Duration = Duration::from_secs(5);
 
 /// The interfaces on which clients arrive: those listed, else all that have an address.
 pub fn client_side(config: &config::Packet, interfaces: &Interfaces) -> BTreeSet<u32> {
@@ -25,26 +46,6 @@ pub fn client_side(config: &config::Packet, interfaces: &Interfaces) -> BTreeSet
     wanted.map(|i| i.vlan.filter(|_| on_card).map_or(i.index, |(card, _)| card)).collect()
 }
 
-/// Which hook to try first. Between virtual interfaces TC is both faster and safer: it keeps
-/// large segments, and XDP loses packets whose checksum the sender left to a card.
-pub fn first_choice(config: &config::Packet, wanted: &[&Interface]) -> Place {
-    match config.hook {
-        Hook::Xdp => Place::Xdp,
-        Hook::Auto if wanted.iter().all(|interface| interface.kind.is_none()) => Place::Xdp,
-        Hook::Auto | Hook::Tc => Place::Ingress,
-    }
-}
-
-/// Where our programs are.
-#[derive(Default)]
-pub struct Attachments {
-    /// The places that hold a program of the current load.
-    current: BTreeSet<(u32, Place)>,
-    /// A driver refused XDP under `hook = "auto"`.
-    fell_back: bool,
-    pub hook: Option<Place>,
-}
-
 /// What attaching needs.
 pub struct Site<'a> {
     pub netlink: &'a Netlink,
@@ -52,102 +53,172 @@ pub struct Site<'a> {
     pub pins: &'a Pins,
 }
 
+/// Where our programs should be.
+pub struct Attachments {
+    config: config::Packet,
+    /// The interfaces that have had the program at TC.
+    served: BTreeSet<u32>,
+    /// The cards that should have it at XDP too.
+    accelerated: BTreeMap<u32, Card>,
+}
+
+#[derive(Default)]
+struct Card {
+    /// The id of the last program of ours that was seen there.
+    program: Option<u32>,
+    attempts: u32,
+    next_attempt: Option<Instant>,
+}
+
 impl Attachments {
-    /// Notes that the programs were loaded again, so that every place is out of date.
-    pub fn outdate(&mut self) {
-        self.current.clear();
+    /// Chooses each card's hook. What an earlier run chose stands, unless `config` forbids it.
+    pub fn choose(site: &Site, config: &config::Packet) -> Self {
+        let (mut served, mut accelerated) = (BTreeSet::new(), BTreeMap::new());
+        let client_side = client_side(config, site.interfaces);
+        for interface in site.interfaces.iter() {
+            let program = interface.xdp.filter(|&id| ours(site.pins, XDP, id).is_some());
+            let has_tc = Place::Ingress.occupant(site.netlink, interface).is_some();
+            let is_client_side = client_side.contains(&interface.index);
+            let stays = config.interfaces.is_none() || is_client_side;
+            let is_trusted = || {
+                ethtool::driver(&interface.name).is_ok_and(|driver| XDP_DRIVERS.contains(&&*driver))
+            };
+            let has_xdp = match config.hook {
+                Hook::Tc => false,
+                Hook::Xdp => program.is_some() && stays,
+                Hook::Auto if program.is_some() => stays && interface.kind.is_none(),
+                Hook::Auto => is_client_side && !has_tc && interface.xdp.is_none() && is_trusted(),
+            };
+            if (has_tc || program.is_some()) && stays {
+                served.insert(interface.index);
+            }
+            if has_xdp {
+                accelerated.insert(interface.index, Card { program, ..Card::default() });
+            }
+        }
+        Self { config: config.clone(), served, accelerated }
     }
 
-    /// Puts the programs on the `wanted` interfaces, and then takes ours from everywhere else.
+    pub fn serves(&self, interface: u32) -> bool {
+        self.served.contains(&interface)
+    }
+
+    /// Compares every interface with what it should have, and corrects the difference. `exits` are
+    /// those by which backends are reached. Returns what could not be corrected.
     pub fn keep(
         &mut self,
         site: &Site,
         programs: &mut Programs,
-        config: &config::Packet,
-        wanted: &BTreeSet<u32>,
+        exits: &BTreeSet<u32>,
         with_probes: bool,
-    ) -> anyhow::Result<()> {
-        let wanted: Vec<_> =
-            wanted.iter().filter_map(|&index| site.interfaces.get(index)).collect();
-        let hook = if self.fell_back { Place::Ingress } else { first_choice(config, &wanted) };
-        let places =
-            |hook| [Some(hook), with_probes.then_some(Place::Egress)].into_iter().flatten();
-        let all = |hook| -> BTreeSet<_> {
-            wanted.iter().flat_map(|i| places(hook).map(|place| (i.index, place))).collect()
-        };
-        if self.current == all(hook) {
-            return Ok(());
-        }
-        let mut attach_at =
-            |hook| places(hook).try_for_each(|place| self.attach(site, programs, &wanted, place));
-        let hook = match attach_at(hook) {
-            Err(error) if config.hook == Hook::Auto && hook == Place::Xdp => {
-                tracing::info!("using TC: {error:#}");
-                attach_at(Place::Ingress)?;
-                self.fell_back = true;
-                Place::Ingress
+    ) -> Vec<Fault> {
+        let client_side = client_side(&self.config, site.interfaces);
+        let exists = |index: &u32| site.interfaces.get(*index).is_some();
+        self.served.retain(exists);
+        self.accelerated.retain(|index, _| exists(index));
+        let names = self.config.interfaces.iter().flatten();
+        let missing = names.filter_map(|name| site.interfaces.ethernet(name).err());
+        let mut faults: Vec<_> = missing.map(|error| Fault::new(true, &error)).collect();
+
+        let wanted = &(&self.served | &client_side) | exits;
+        for interface in wanted.iter().filter_map(|&index| site.interfaces.get(index)) {
+            let index = interface.index;
+            let places = [Place::Ingress].into_iter().chain(with_probes.then_some(Place::Egress));
+            let kept = places.into_iter().try_for_each(|at| keep_tc(site, programs, interface, at));
+            if let Err(error) = kept {
+                // A bridge that some other tool has just made is not how clients arrive.
+                let is_needed = self.serves(index) || exits.contains(&index);
+                faults.push(Fault::new(is_needed || self.config.interfaces.is_some(), &error));
+                continue;
             }
-            result => result.map(|()| hook)?,
-        };
-        (self.current, self.hook) = (all(hook), Some(hook));
-        // The host's view of its XDP programs is older than what was just attached.
-        let interfaces = Interfaces::read(site.netlink)?;
-        detach(&Site { interfaces: &interfaces, ..*site }, &self.current)?;
-        let names: Vec<_> = wanted.iter().map(|interface| &*interface.name).collect();
-        let hook = if hook == Place::Xdp { "XDP" } else { "TC" };
-        tracing::info!("the packet path is at {hook} on {}", names.join(", "));
-        Ok(())
+            self.served.insert(index);
+            if self.config.hook == Hook::Xdp && client_side.contains(&index) {
+                self.accelerated.entry(index).or_default();
+            }
+            let Some(card) = self.accelerated.get_mut(&index) else { continue };
+            match card.keep(site, programs, interface) {
+                Err(error) if self.config.hook == Hook::Auto && card.program.is_none() => {
+                    tracing::info!("{} has the packet path at TC alone: {error:#}", interface.name);
+                    self.accelerated.remove(&index);
+                }
+                result => faults.extend(result.err().map(|error| Fault::new(false, &error))),
+            }
+        }
+        faults
     }
 
-    fn attach(
-        &mut self,
-        site: &Site,
-        programs: &mut Programs,
-        wanted: &[&Interface],
-        place: Place,
-    ) -> anyhow::Result<()> {
-        let (_, name) =
-            PLACES.into_iter().find(|&(known, _)| known == place).expect("it is listed");
-        let missing = wanted.iter().filter(|i| !self.current.contains(&(i.index, place)));
-        let missing: Vec<_> = missing.collect();
-        if place == Place::Xdp {
-            missing.iter().try_for_each(|interface| check_xdp_is_free(site.pins, interface))?;
-        }
-        let program = programs.get(name)?;
-        for interface in missing {
-            let attached = place.attach(site.netlink, interface.index, program.fd()?.as_fd());
-            attached.map_err(|error| refusal(interface, place, &error))?;
-            self.current.insert((interface.index, place));
-        }
-        site.pins.replace(name, |path| program.pin(path))
+    /// Takes our programs from the places where the config no longer wants them.
+    pub fn prune(&self, site: &Site, with_probes: bool) -> anyhow::Result<()> {
+        detach(site, |index, place| match place {
+            Place::Xdp => self.accelerated.contains_key(&index),
+            _ => self.serves(index) && (place == Place::Ingress || with_probes),
+        })
     }
 }
 
+impl Card {
+    fn keep(
+        &mut self,
+        site: &Site,
+        programs: &mut Programs,
+        card: &Interface,
+    ) -> anyhow::Result<()> {
+        let id = programs.id(XDP)?;
+        match card.xdp {
+            Some(found) if found == id => return Ok(()),
+            Some(found) if Some(found) != self.program => bail!(xdp_is_taken(card, found)),
+            Some(_) => {}
+            None if self.next_attempt.is_some_and(|at| Instant::now() < at) => {
+                bail!("{} has the packet path at TC alone for now", card.name)
+            }
+            None => {
+                self.next_attempt = Some(Instant::now() + XDP_PAUSE * (1 << self.attempts.min(10)));
+                self.attempts += 1;
+            }
+        }
+        attach(site, programs, card, Place::Xdp)?;
+        self.program = Some(id);
+        Ok(())
+    }
+}
+
+fn keep_tc(site: &Site, programs: &mut Programs, on: &Interface, at: Place) -> anyhow::Result<()> {
+    let is_there = at.occupant(site.netlink, on) == Some(programs.id(program_at(at))?);
+    if is_there { Ok(()) } else { attach(site, programs, on, at) }
+}
+
+fn program_at(place: Place) -> &'static str {
+    PLACES.into_iter().find(|&(known, _)| known == place).expect("it is listed").1
+}
+
+fn attach(site: &Site, programs: &mut Programs, on: &Interface, at: Place) -> anyhow::Result<()> {
+    let name = program_at(at);
+    let program = programs.get(name)?;
+    let attached = at.attach(site.netlink, on.index, program.fd()?.as_fd());
+    attached.map_err(|error| refusal(on, at, &error))?;
+    if at != Place::Egress {
+        let hook = if at == Place::Xdp { "XDP" } else { "TC" };
+        tracing::info!("attached the packet path at {hook} on {}", on.name);
+    }
+    site.pins.replace(name, |path| program.pin(path))
+}
+
+/// The driver's own words, where it gave any, say what it needs.
 fn refusal(interface: &Interface, place: Place, error: &std::io::Error) -> anyhow::Error {
     let (name, kind) = (&interface.name, interface.kind.as_deref().unwrap_or("a card"));
-    let mend = match place {
+    let advice = match place {
         Place::Xdp if interface.vlan.is_some() => {
             "list the card that carries the VLAN, or set hook = \"tc\""
         }
-        Place::Xdp if interface.kind.is_none() => {
-            "turn LRO off or lower the MTU, or set hook = \"tc\""
-        }
-        Place::Xdp => "set hook = \"tc\"",
-        _ => "it needs a clsact queue, not an ingress one, and a kernel with cls_bpf",
+        Place::Xdp => "hook = \"tc\" works on any interface",
+        _ => "it needs a clsact queueing discipline, not an ingress one, and a kernel with cls_bpf",
     };
     let what = if place == Place::Xdp { "native XDP" } else { "a TC filter" };
-    anyhow::anyhow!("{name} ({kind}) refused {what}: {error}: {mend}")
+    anyhow::anyhow!("{name} ({kind}) refused {what}: {error}: {advice}")
 }
 
 pub fn xdp_is_taken(Interface { name, .. }: &Interface, program: u32) -> String {
     format!("{name} already has XDP program {program}: remove it, or set hook = \"tc\"")
-}
-
-fn check_xdp_is_free(pins: &Pins, interface: &Interface) -> anyhow::Result<()> {
-    match interface.xdp {
-        Some(id) if ours(pins, XDP, id).is_none() => bail!(xdp_is_taken(interface, id)),
-        _ => Ok(()),
-    }
 }
 
 /// The program with this id, if it is one that we loaded as `name`. Without its pin, only
@@ -168,10 +239,10 @@ pub fn find_attached(site: &Site) -> Option<ProgramInfo> {
     })
 }
 
-/// Takes our programs from every place but those to `keep`.
-pub fn detach(site: &Site, keep: &BTreeSet<(u32, Place)>) -> anyhow::Result<()> {
+/// Takes our programs from every place but those that `stay`.
+pub fn detach(site: &Site, stay: impl Fn(u32, Place) -> bool) -> anyhow::Result<()> {
     for (place, name) in PLACES {
-        for interface in site.interfaces.iter().filter(|i| !keep.contains(&(i.index, place))) {
+        for interface in site.interfaces.iter().filter(|i| !stay(i.index, place)) {
             let occupant = place.occupant(site.netlink, interface);
             if occupant.is_some_and(|id| place != Place::Xdp || ours(site.pins, name, id).is_some())
             {
@@ -179,7 +250,7 @@ pub fn detach(site: &Site, keep: &BTreeSet<(u32, Place)>) -> anyhow::Result<()> 
                 detached.with_context(|| format!("cannot take {name} from {}", interface.name))?;
             }
         }
-        if !keep.iter().any(|&(_, kept)| kept == place) {
+        if !site.interfaces.iter().any(|interface| stay(interface.index, place)) {
             site.pins.remove(name);
         }
     }

@@ -5,7 +5,6 @@ use super::{
     hops::{Hops, Surveyed},
     host::{
         self, Interface, Interfaces, announce,
-        hooks::Place,
         netlink::Netlink,
         routes::{NoRoute, Route},
     },
@@ -108,8 +107,8 @@ pub fn examine(config: &Config) -> anyhow::Result<Findings> {
 
     let client_side: Vec<_> =
         attach::client_side(packet, &all).into_iter().filter_map(|i| all.get(i)).collect();
-    if attach::first_choice(packet, &client_side) == Place::Xdp {
-        client_side.iter().for_each(|interface| xdp(packet, interface, &mut found));
+    if packet.hook == config::Hook::Xdp {
+        client_side.iter().for_each(|interface| xdp(interface, &mut found));
     }
     // Clients on the Internet send no more than 1,500 bytes, however large the frames here.
     let arriving = client_side.iter().map(|interface| interface.mtu.min(1500)).max().unwrap_or(0);
@@ -136,7 +135,7 @@ fn pin_dir(config: &config::Packet) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn xdp(config: &config::Packet, interface: &Interface, found: &mut Findings) {
+fn xdp(interface: &Interface, found: &mut Findings) {
     let name = &interface.name;
     match interface.kind.as_deref() {
         None | Some("bond") => {}
@@ -150,8 +149,7 @@ fn xdp(config: &config::Packet, interface: &Interface, found: &mut Findings) {
         let program = aya::programs::loaded_programs().map_while(Result::ok).find(|p| p.id() == id);
         program.is_some_and(|program| program.name_as_str() != Some(programs::XDP))
     };
-    if let Some(id) = interface.xdp.filter(|&id| config.hook == config::Hook::Xdp && is_foreign(id))
-    {
+    if let Some(id) = interface.xdp.filter(|&id| is_foreign(id)) {
         found.problems.insert(attach::xdp_is_taken(interface, id));
     }
 }

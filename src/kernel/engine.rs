@@ -41,6 +41,8 @@ pub struct Engine {
     /// What is being served.
     pub snapshot: Arc<Snapshot>,
     pub attachments: Attachments,
+    /// Whether the current programs were last attached with the one for checks, if they ever were.
+    has_probes: Option<bool>,
     capacity: Capacity,
     pins: Pins,
     netlink: Netlink,
@@ -62,7 +64,8 @@ impl Engine {
         let pins = Pins::open(config.pin_dir.as_deref())?;
         pins.clear_abandoned();
         let site = Site { netlink: &netlink, interfaces: &interfaces, pins: &pins };
-        let attached = attach::find_attached(&site);
+        let (attached, attachments) =
+            (attach::find_attached(&site), Attachments::choose(&site, &config));
         if let Some(program) = attached.as_ref().filter(|_| !pins.path(Map::Arena.name()).exists())
         {
             pins.recover(program)?;
@@ -86,7 +89,8 @@ impl Engine {
         let mut engine = Self {
             store: Store::adopt(&programs.maps),
             snapshot: Arc::default(),
-            attachments: Attachments::default(),
+            attachments,
+            has_probes: None,
             hops: Hops::default(),
             announced: None,
             is_inherited: attached.is_some(),
@@ -132,7 +136,7 @@ impl Engine {
     fn load(&mut self, capacity: Capacity) -> anyhow::Result<()> {
         self.programs = Programs::load(&capacity, Some(&self.pins))?;
         self.capacity = capacity;
-        self.attachments.outdate();
+        self.has_probes = None;
         Ok(())
     }
 
@@ -182,10 +186,10 @@ impl Engine {
             self.read_host_ports()?;
         }
 
-        if has_other_backends || self.attachments.hook.is_none() {
+        if has_other_backends || self.has_probes.is_none() {
             self.route_new_members()?;
         }
-        self.attach(next)?;
+        self.attach(next, false)?;
         self.store.publish(&self.programs.maps, staged);
         self.snapshot = next.clone();
         if has_other_backends || is_reloaded {
@@ -230,7 +234,9 @@ impl Engine {
         move |index| {
             let vlan = self.interfaces.get(index).and_then(|interface| interface.vlan);
             let by_card = |(card, _): &(u32, u16)| {
-                self.config.hook == Hook::Xdp || client_side.contains(card)
+                self.config.hook == Hook::Xdp
+                    || client_side.contains(card)
+                    || self.attachments.serves(*card)
             };
             vlan.filter(by_card).unwrap_or((index, 0))
         }
@@ -240,13 +246,22 @@ impl Engine {
         self.hops.write(self.maps(), &self.interfaces, &self.store.roster, self.exit());
     }
 
-    fn attach(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
-        let mut wanted = attach::client_side(&self.config, &self.interfaces);
-        wanted.extend(self.hops.exits(self.exit()));
+    fn attach(&mut self, snapshot: &Snapshot, look: bool) -> anyhow::Result<()> {
+        let exits = self.hops.exits(self.exit());
         let mut configs = snapshot.services.iter().map(|service| &service.config);
         let with_probes = configs.any(|c| c.forward.is_direct_return() && c.health.is_some());
-        let site = Site { netlink: &self.netlink, interfaces: &self.interfaces, pins: &self.pins };
-        self.attachments.keep(&site, &mut self.programs, &self.config, &wanted, with_probes)
+        let is_same = self.has_probes == Some(with_probes);
+        if is_same && !look && exits.iter().all(|&exit| self.attachments.serves(exit)) {
+            return Ok(());
+        }
+        let interfaces = Interfaces::read(&self.netlink)?;
+        let site = Site { netlink: &self.netlink, interfaces: &interfaces, pins: &self.pins };
+        let faults = self.attachments.keep(&site, &mut self.programs, &exits, with_probes);
+        if let Some(fault) = faults.first() {
+            bail!("{}", fault.text);
+        }
+        self.has_probes = Some(with_probes);
+        if is_same { Ok(()) } else { self.attachments.prune(&site, with_probes) }
     }
 
     fn read_host_ports(&self) -> anyhow::Result<()> {
@@ -267,7 +282,7 @@ impl Engine {
         if news == News::Anything {
             self.hops.solicit(&self.netlink);
             let snapshot = self.snapshot.clone();
-            self.attach(&snapshot)?;
+            self.attach(&snapshot, true)?;
             if *self.interfaces.local_addresses() != addresses {
                 self.announced = None;
                 self.apply(&snapshot, steering)?;
@@ -304,7 +319,7 @@ impl Engine {
 fn withdraw(netlink: &Netlink, pins: &Pins) -> anyhow::Result<()> {
     let interfaces = &Interfaces::read(netlink)?;
     announce::keep(netlink, interfaces, &BTreeSet::new())?;
-    attach::detach(&Site { netlink, interfaces, pins }, &BTreeSet::new())
+    attach::detach(&Site { netlink, interfaces, pins }, |_, _| false)
 }
 
 /// Clears all that a balancer or an agent has left in this network namespace.

@@ -43,6 +43,20 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
+/// Something on the host that is not as it should be, and that could not be repaired.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fault {
+    /// Whether traffic is lost until it is repaired.
+    pub stops_traffic: bool,
+    pub text: String,
+}
+
+impl Fault {
+    fn new(stops_traffic: bool, error: &anyhow::Error) -> Self {
+        Self { stops_traffic, text: format!("{error:#}") }
+    }
+}
+
 /// Does nothing, and needs no privileges, until a snapshot has a service for it.
 ///
 /// Dropping it leaves the programs forwarding; [`DataPlane::stop`] detaches them.

@@ -77,6 +77,11 @@ impl Programs {
     pub fn get(&mut self, name: &str) -> anyhow::Result<&mut Program> {
         verified(&mut self.ebpf, name)
     }
+
+    /// The kernel's id for that program.
+    pub(super) fn id(&mut self, name: &str) -> anyhow::Result<u32> {
+        Ok(self.get(name)?.info()?.id())
+    }
 }
 
 pub(super) fn verified<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program> {

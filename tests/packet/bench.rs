@@ -27,6 +27,7 @@ pub const BALANCER: [u8; 6] = [0; 6];
 pub const NEXT_HOP: [u8; 6] = [2, 0, 0, 0, 0, 3];
 /// Backend 9 is behind this VLAN.
 pub const VLAN: u16 = 7;
+const HEADROOM: usize = 256;
 
 /// Where the forwarding logic runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,8 +74,9 @@ fn route(backend: IpAddr) -> (Hop, IpAddr) {
     let family = if backend.is_ipv4() { Family::V4 } else { Family::V6 };
     let vlan = if backend == family.backend(9).ip() { VLAN } else { 0 };
     let macs = Macs::new(NEXT_HOP, BALANCER);
-    // A test run's frames come by interface 1.
-    (Hop { macs, interface: 1, mtu: 1500, vlan }, family.balancer(0))
+    // A test run's frames come by interface 1. Backend 8 is behind another.
+    let interface = 1 + u32::from(backend == family.backend(8).ip());
+    (Hop { macs, interface, mtu: 1500, vlan }, family.balancer(0))
 }
 
 impl Bench {
@@ -145,28 +147,54 @@ impl Bench {
         }
     }
 
-    /// Fails if the kernel will not run a program on such a frame.
+    /// Fails if the kernel will not run a program on such a frame. What XDP passes on goes to TC.
     pub fn run(&mut self, frame: &[u8]) -> Option<Fate> {
-        const HEADROOM: usize = 256;
-        let Some(programs) = &mut self.path.programs else {
-            // Stale bytes in the headroom must not show in a new header.
-            let mut memory = [&[0xa5; HEADROOM], frame].concat();
-            let mut buffer = Buffer::new(&mut memory, HEADROOM);
-            buffer.mtu = u16::MAX;
-            return Some(match maglev_packet::balance(&mut buffer, &*self.path.maps) {
-                Verdict::Pass => Fate::Passed(buffer.as_bytes().into()),
-                Verdict::Forward | Verdict::Reply => Fate::Sent(buffer.as_bytes().into()),
-                Verdict::Drop(_) => Fate::Dropped,
-            });
+        match self.place {
+            Place::Native => Some(self.run_natively(frame)),
+            Place::Tc => self.run_program(programs::TC, frame),
+            Place::Xdp => match self.run_program(programs::XDP, frame)? {
+                Fate::Passed(seen) => {
+                    assert_eq!(seen, frame, "XDP changed a frame that it left to TC");
+                    self.run_program(programs::TC, frame)
+                }
+                fate => Some(fate),
+            },
+        }
+    }
+
+    /// Moves a VLAN tag out of the bytes and back, as the kernel does round TC.
+    fn run_natively(&self, frame: &[u8]) -> Fate {
+        let (tag, untagged) = match frame.get(12..18) {
+            Some(&[0x81, 0, high, low, ..]) if high | low != 0 => {
+                (u16::from_be_bytes([high, low]), [&frame[..12], &frame[16..]].concat())
+            }
+            _ => (0, frame.into()),
         };
+        // Stale bytes in the headroom must not show in a new header.
+        let mut memory = [&[0xa5; HEADROOM], &untagged[..]].concat();
+        let mut buffer = Buffer::new(&mut memory, HEADROOM);
+        (buffer.mtu, buffer.tag) = (u16::MAX, tag);
+        let verdict = maglev_packet::balance(&mut buffer, &*self.path.maps);
+        let mut out = buffer.as_bytes().to_vec();
+        if buffer.tag != 0 {
+            out.splice(12..12, [[0x81, 0], buffer.tag.to_be_bytes()].concat());
+        }
+        match verdict {
+            Verdict::Pass => Fate::Passed(out),
+            Verdict::Forward | Verdict::Reply => Fate::Sent(out),
+            Verdict::Drop(_) => Fate::Dropped,
+        }
+    }
+
+    /// Runs one of the kernel's programs alone.
+    pub fn run_program(&mut self, name: &str, frame: &[u8]) -> Option<Fate> {
         let mut out = vec![0; frame.len() + HEADROOM];
         let options = TestRunOptions {
             data_in: Some(frame),
             data_out: Some(&mut out),
             ..TestRunOptions::new()
         };
-        let name = if self.place == Place::Xdp { programs::XDP } else { programs::TC };
-        let (result, [pass, send, drop]) = match programs.get(name).unwrap() {
+        let (result, [pass, send, drop]) = match self.path.programs.as_mut()?.get(name).unwrap() {
             Program::Xdp(program) => (program.test_run(options).ok()?, [2, 3, 1]),
             Program::SchedClassifier(program) => {
                 (program.test_run(options).ok()?, [u32::MAX, 7, 2])

@@ -330,7 +330,7 @@ fn not_ours(table: &mut Table) {
 
 /// At TC a tag lies beside the bytes, where a test run neither puts it nor shows it.
 pub fn suits(place: Place, frame: &[u8]) -> bool {
-    place != Place::Tc || frame.get(12..14) != Some(&[0x81, 0])
+    place == Place::Native || frame.get(12..14) != Some(&[0x81, 0])
 }
 
 fn check(place: Place) {
@@ -368,4 +368,41 @@ fn every_fixture_holds_at_xdp() {
 #[ignore = "needs root"]
 fn every_fixture_holds_at_tc() {
     check(Place::Tc);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn xdp_forwards_what_it_is_sure_of_and_leaves_the_rest_to_tc() {
+    let to = |port, n, forward| {
+        service(
+            at(V4, port),
+            [(V4.backend(n).ip(), port).into()],
+            &format!("forward = '{forward}'"),
+        )
+    };
+    let services = [to(1, 0, "ipip"), to(2, 8, "ipip"), to(3, 9, "ipip"), to(4, 0, "nat")];
+    let mut bench = Bench::new(Place::Xdp, 65536, &services.concat());
+    let tcp = |port, flags, len| {
+        Ip::tcp(client(V4, 1), at(V4, port), &Segment::new(flags, 1, 1).with_data(len))
+    };
+    for (about, packet, tag, is_sure) in [
+        ("a SYN", tcp(1, SYN, 0), 0, true),
+        ("a new flow", tcp(1, ACK, 0), 0, true),
+        ("a known flow", tcp(1, ACK, 9), 0, true),
+        ("a tagged frame", tcp(1, ACK, 9), 5, false),
+        ("a packet that needs an answer", tcp(1, ACK, 1460), 0, false),
+        ("an exit by another interface", tcp(2, SYN, 0), 0, false),
+        ("an exit by a VLAN", tcp(3, SYN, 0), 0, false),
+        ("a new NAT flow, whose tag the card may have stripped", tcp(4, SYN, 0), 0, false),
+        ("a known NAT flow", tcp(4, ACK, 0), 0, true),
+    ] {
+        let frame = packet.frame(BALANCER, ROUTER, tag);
+        let fate = bench.run_program(maglev_lb::kernel::programs::XDP, &frame).unwrap();
+        assert!(matches!(fate, Fate::Sent(_)) == is_sure, "{about}");
+        if !is_sure {
+            assert_eq!(fate, Fate::Passed(frame), "{about}");
+            assert!(matches!(bench.send(&packet), Fate::Sent(_)), "{about}");
+        }
+    }
+    assert_eq!(bench.path.traffic().services[0].total.packets_in, 4);
 }

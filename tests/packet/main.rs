@@ -4,6 +4,7 @@ mod bench;
 mod differential;
 mod fixtures;
 mod flow_table;
+mod host;
 mod nat_sessions;
 mod networks;
 mod operating;

@@ -59,7 +59,7 @@ fn the_agent_unwraps_either_family_from_the_other() {
 fn nat_forwards_between_vlans_at_both_hooks() {
     let mut site = Site::new("nat", "xdp", 1);
     let (router, host, backend) = (&site.lab.router, site.host().clone(), &site.lab.backends[0]);
-    // Clients come by VLAN 5, and the backend is on VLAN 6. Tags stay in the bytes, as on a wire.
+    // Clients come by VLAN 5, and the backend is on VLAN 6. Tags are stripped, as cards do.
     for (on, parent, id, n) in [
         (router, "lan", 5, 1),
         (&host, "eth0", 5, 2),
@@ -70,7 +70,7 @@ fn nat_forwards_between_vlans_at_both_hooks() {
             "ip link add v{id} link {parent} up type vlan id {id}; ip address add 10.{id}.0.{n}/24 dev v{id}"
         ));
     }
-    router.sh("ethtool -K lb0 tx-vlan-offload off; ip route add 10.100.0.1 via 10.5.0.2");
+    router.sh("ip route add 10.100.0.1 via 10.5.0.2");
     let _servers =
         (site.servers(), Backend::start(backend, "tagged", &[([10, 6, 0, 3], 80).into()]));
     for (hook, interfaces) in [("xdp", "\"eth0\""), ("tc", "\"eth0\""), ("tc", "\"v5\", \"v6\"")] {

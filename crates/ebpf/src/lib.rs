@@ -81,11 +81,3 @@ macro_rules! helper {
     };
 }
 use helper;
-
-/// The MTU of the interface that the packet of `context` came by.
-#[inline(always)]
-fn mtu(context: *mut core::ffi::c_void) -> u16 {
-    let mut mtu = 0;
-    helper!(bpf_check_mtu(context, 0, &raw mut mtu, 0, 0));
-    mtu.min(u16::MAX.into()) as u16
-}

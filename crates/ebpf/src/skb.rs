@@ -135,7 +135,9 @@ impl Frame for Skb {
 
     #[inline(always)]
     fn mtu(&self) -> u16 {
-        crate::mtu(self.context.cast())
+        let mut mtu = 0;
+        helper!(bpf_check_mtu(self.context.cast(), 0, &raw mut mtu, 0, 0));
+        mtu.min(u16::MAX.into()) as u16
     }
 
     #[inline(always)]
@@ -172,7 +174,7 @@ impl Frame for Skb {
 
     /// The kernel has already moved the tag out of the bytes.
     #[inline(always)]
-    fn take_tag(&mut self) -> u16 {
+    fn tag(&self) -> u16 {
         if field!(self.context, vlan_present) == 0 {
             0
         } else {
@@ -182,7 +184,7 @@ impl Frame for Skb {
 
     #[inline(always)]
     fn set_tag(&mut self, tag: u16) -> Option<()> {
-        if tag == self.take_tag() {
+        if tag == self.tag() {
             return Some(());
         }
         helper!(bpf_skb_vlan_pop(self.context))?;

@@ -119,6 +119,12 @@ impl Hop {
         row[at + 2].set(self.interface.into());
     }
 
+    /// Whether a frame of type `F` can go this way. XDP can only send it back out, untagged.
+    #[inline(always)]
+    pub(crate) fn suits<F: Frame>(&self, frame: &F) -> bool {
+        !F::IS_XDP || self.interface == frame.interface() && self.vlan == 0
+    }
+
     /// Sends a packet of `family` this way.
     #[inline(always)]
     pub(crate) fn send(&self, frame: &mut impl Frame, family: Family) -> Option<Verdict> {

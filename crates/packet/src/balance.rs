@@ -49,22 +49,31 @@ impl Scratch {
 
 /// Decides what becomes of a frame that arrives at the balancer, and rewrites it to suit.
 #[inline(always)]
-pub fn balance(frame: &mut impl Frame, tables: &impl Tables) -> Verdict {
-    let tag = frame.take_tag();
-    // Each family has its own copy of the common case, which never tests the family again.
-    let common = match parse::family(frame) {
-        Some(Family::V4) => common_case(frame, tables, Family::V4),
-        Some(Family::V6) => common_case(frame, tables, Family::V6),
-        None => None,
-    };
+pub fn balance<F: Frame>(frame: &mut F, tables: &impl Tables) -> Verdict {
+    // At TC a call costs little beside the kernel's own work, and it leaves the stack to the
+    // rare cases, which only TC handles.
+    #[inline(never)]
+    fn called(frame: &mut impl Frame, tables: &impl Tables) -> Option<Verdict> {
+        by_family(frame, tables)
+    }
+    let common = if F::IS_XDP { by_family(frame, tables) } else { called(frame, tables) };
     let verdict = common.unwrap_or_else(|| {
         core::hint::cold_path();
-        any_case(frame, tables, tag)
+        any_case(frame, tables)
     });
     if let Verdict::Drop(reason) = verdict {
         Counter::Dropped(reason).add_one(tables);
     }
     verdict
+}
+
+/// Each family has its own copy of the common case, which never tests the family again.
+#[inline(always)]
+fn by_family(frame: &mut impl Frame, tables: &impl Tables) -> Option<Verdict> {
+    match parse::family(frame)? {
+        Family::V4 => common_case(frame, tables, Family::V4),
+        Family::V6 => common_case(frame, tables, Family::V6),
+    }
 }
 
 /// A plain packet for a direct-return service, whose flow needs no bookkeeping.
@@ -86,29 +95,26 @@ fn common_case(frame: &mut impl Frame, tables: &impl Tables, family: Family) -> 
 /// Working from scratch memory also hides from the verifier how the common case ended, so that
 /// it checks all this only once.
 #[inline(never)]
-fn any_case(frame: &mut impl Frame, tables: &impl Tables, tag: u16) -> Verdict {
+fn any_case<F: Frame>(frame: &mut F, tables: &impl Tables) -> Verdict {
     tables.with_scratch(|scratch| {
-        scratch.packet.vlan = tag;
-        let is_read = scratch.packet.read(frame, ethernet::LEN);
-        let verdict = if is_read { handle(frame, tables, scratch) } else { Verdict::Pass };
-        match verdict {
-            Verdict::Pass | Verdict::Reply if frame.set_tag(scratch.packet.vlan).is_none() => {
-                Verdict::FAILED
-            }
-            verdict => verdict,
+        let packet = &mut scratch.packet;
+        if !packet.read(frame, ethernet::LEN) || F::IS_XDP && packet.kind != Kind::Whole {
+            return Verdict::Pass;
         }
+        handle(frame, tables, scratch)
     })
 }
 
 #[inline(always)]
-fn handle(frame: &mut impl Frame, tables: &impl Tables, scratch: &mut Scratch) -> Verdict {
+fn handle<F: Frame>(frame: &mut F, tables: &impl Tables, scratch: &mut Scratch) -> Verdict {
     let Scratch { packet, search, new, .. } = scratch;
     let target = match packet.kind {
+        _ if F::IS_XDP => target(frame, tables, packet, search),
         Kind::Ping => return ping(frame, tables, packet),
         Kind::LaterFragment => later_fragment(tables, packet),
         _ => target(frame, tables, packet, search),
     };
-    if packet.kind == Kind::FirstFragment {
+    if !F::IS_XDP && packet.kind == Kind::FirstFragment {
         fragments::remember(tables, packet, target);
     }
     let sent = match target {
@@ -118,10 +124,13 @@ fn handle(frame: &mut impl Frame, tables: &impl Tables, scratch: &mut Scratch) -
             nat::translate(frame, tables, packet, (row, Side::Backend), new)
         }
         Target::Refuse(reason) => Outcome::Refuse(reason),
+        Target::Host if F::IS_XDP => return Verdict::Pass,
         Target::Host => return probe::receive(frame, tables, packet, new),
     };
     match sent {
         Outcome::Done(verdict) => verdict,
+        // An answer must leave with the frame's VLAN tag.
+        _ if F::IS_XDP => Verdict::Pass,
         Outcome::Refuse(reason) => reply::refuse(frame, tables, packet, reason),
         Outcome::TooBig { room } => reply::too_big(frame, tables, packet, room.into()),
     }

@@ -14,12 +14,14 @@ pub struct Buffer<'a> {
     pub interface: u32,
     /// The MTU of the interface that the frame came by.
     pub mtu: u16,
+    /// Its VLAN tag, or 0. As at TC, the tag is not among the bytes.
+    pub tag: u16,
 }
 
 impl<'a> Buffer<'a> {
     /// The frame is all of `memory` after the first `headroom` bytes.
     pub fn new(memory: &'a mut [u8], headroom: usize) -> Self {
-        Self { frame: headroom..memory.len(), memory, interface: 1, mtu: 1500 }
+        Self { frame: headroom..memory.len(), memory, interface: 1, mtu: 1500, tag: 0 }
     }
 
     pub fn as_bytes(&self) -> &[u8] {
@@ -59,5 +61,14 @@ impl Frame for Buffer<'_> {
 
     fn leave_by(&mut self, interface: u32) {
         self.interface = interface;
+    }
+
+    fn tag(&self) -> u16 {
+        self.tag
+    }
+
+    fn set_tag(&mut self, tag: u16) -> Option<()> {
+        self.tag = tag;
+        Some(())
     }
 }

@@ -34,8 +34,8 @@ impl<'a> Wrapping<'a> {
 }
 
 #[inline(always)]
-pub(crate) fn deliver(
-    frame: &mut impl Frame,
+pub(crate) fn deliver<F: Frame>(
+    frame: &mut F,
     tables: &impl Tables,
     packet: &Packet,
     id: Id,
@@ -49,6 +49,9 @@ pub(crate) fn deliver(
     if hop.interface == 0 {
         return Outcome::Done(Verdict::Drop(Reason::NoNextHop));
     }
+    if !hop.suits(frame) {
+        return Outcome::Done(Verdict::Pass);
+    }
     // Two balancers on one switch would otherwise pass such a frame to each other for ever.
     if Macs::read(frame).is_none_or(|macs| macs.destination == hop.macs.destination) {
         return Outcome::Done(Verdict::Drop(Reason::Flooded));
@@ -58,6 +61,10 @@ pub(crate) fn deliver(
     if packet.wire_length(frame) > room.into() {
         return Outcome::TooBig { room };
     }
+    // Only making room can fail at XDP, and that leaves the frame as it came.
+    let Some(verdict) = tunnel::send(frame, tables, packet, &outer) else {
+        return Outcome::Done(if F::IS_XDP { Verdict::Pass } else { Verdict::FAILED });
+    };
     counters::carried(tables, id, Side::Client, packet.length, packet.is_syn());
-    Outcome::Done(tunnel::send(frame, tables, packet, &outer).unwrap_or(Verdict::FAILED))
+    Outcome::Done(verdict)
 }

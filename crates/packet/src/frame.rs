@@ -1,13 +1,13 @@
 //! What the forwarding logic needs from a frame, and what it can decide about one.
 
+use crate::Family;
 use crate::tunnel::Mode;
 use crate::wire::{Field, Header, Sum};
-use crate::{Family, vlan};
 
 /// What to do with a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Give it to this host.
+    /// Give it to this host. From XDP, that gives it to the program at TC first.
     Pass,
     /// Send it by the interface given to [`Frame::leave_by`].
     Forward,
@@ -90,8 +90,13 @@ impl Change {
     }
 }
 
-/// An Ethernet frame. The provided methods suit one that is nothing but its bytes.
+/// An Ethernet frame. The provided methods suit XDP, which has the frame's bytes and little else.
 pub trait Frame: Sized {
+    /// XDP has the TC program behind it. It handles only what it is sure of, and passes on the
+    /// rest unchanged: cards strip VLAN tags before XDP sees them, some leave it no room for
+    /// headers, and the kernel may refuse its redirects without saying so.
+    const IS_XDP: bool = false;
+
     /// The `N` bytes from offset `at`, if they can be reached.
     fn bytes<const N: usize>(&mut self, at: usize) -> Option<&mut [u8; N]>;
 
@@ -102,19 +107,29 @@ pub trait Frame: Sized {
     fn grow(&mut self, by: usize, room: Room) -> Option<()>;
 
     /// Takes bytes out after the Ethernet header, which the caller must then write again.
-    /// `change` gives the IP family before and after, where they differ.
-    fn shrink(&mut self, by: usize, change: Option<Family>) -> Option<()>;
+    /// `change` gives the new IP family, if it differs.
+    #[inline(always)]
+    fn shrink(&mut self, _by: usize, _change: Option<Family>) -> Option<()> {
+        None
+    }
 
-    fn truncate(&mut self, len: usize) -> Option<()>;
+    #[inline(always)]
+    fn truncate(&mut self, _len: usize) -> Option<()> {
+        None
+    }
 
     /// The index of the interface that the frame came by.
     fn interface(&self) -> u32;
 
     /// The MTU of the interface that the frame came by.
-    fn mtu(&self) -> u16;
+    #[inline(always)]
+    fn mtu(&self) -> u16 {
+        0
+    }
 
     /// Chooses the interface for [`Verdict::Forward`].
-    fn leave_by(&mut self, interface: u32);
+    #[inline(always)]
+    fn leave_by(&mut self, _interface: u32) {}
 
     /// Makes the first `len` bytes reachable, if there are so many.
     #[inline(always)]
@@ -126,7 +141,7 @@ pub trait Frame: Sized {
         None
     }
 
-    /// Mends the transport checksum at offset `at`.
+    /// Corrects the transport checksum at offset `at`.
     #[inline(always)]
     fn patch_checksum(&mut self, at: usize, change: &Change) -> Option<()> {
         let field = self.bytes::<2>(at)?;
@@ -134,15 +149,15 @@ pub trait Frame: Sized {
         Some(())
     }
 
-    /// Takes an 802.1Q tag out of the bytes and returns it, or 0 if there is none.
+    /// The 802.1Q tag that lies beside the frame's bytes, or 0.
     #[inline(always)]
-    fn take_tag(&mut self) -> u16 {
-        vlan::take(self).unwrap_or(0)
+    fn tag(&self) -> u16 {
+        0
     }
 
     /// Gives the frame the tag that it leaves with, or none for 0.
     #[inline(always)]
-    fn set_tag(&mut self, tag: u16) -> Option<()> {
-        if tag == 0 { Some(()) } else { vlan::insert(self, tag) }
+    fn set_tag(&mut self, _tag: u16) -> Option<()> {
+        Some(())
     }
 }

@@ -36,7 +36,6 @@ pub mod service;
 pub mod table;
 pub mod tables;
 pub mod tunnel;
-mod vlan;
 mod wire;
 
 pub use access::{Value, opaque};

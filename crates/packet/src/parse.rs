@@ -33,8 +33,6 @@ pub struct Packet {
     /// The sender forbids fragmenting on the way, and expects to be told what would fit.
     pub whole_only: bool,
     pub tcp_flags: u8,
-    /// The tag that the frame came with, or 0.
-    pub vlan: u16,
     /// The length of the IP packet.
     pub length: u32,
     /// The offset of the transport header.
@@ -62,7 +60,6 @@ impl Packet {
         class: 0,
         whole_only: false,
         tcp_flags: 0,
-        vlan: 0,
         length: 0,
         transport: 0,
         payload: 0,
@@ -99,7 +96,7 @@ impl Packet {
     /// Reads the IP header at offset `at`, and nothing after it.
     #[inline(never)]
     pub fn read_ip(&mut self, frame: &mut impl Frame, at: usize) -> bool {
-        *self = Self { vlan: self.vlan, ..Self::EMPTY };
+        *self = Self::EMPTY;
         frame.pull(at + ipv6::LEN);
         let version = frame.bytes::<1>(at).map_or(0, |[start]| *start >> 4);
         let family = if version == 4 { Family::V4 } else { Family::V6 };

@@ -128,12 +128,12 @@ fn ports(frame: &mut impl Frame, at: usize, new: &Tuple, pseudo_header: u16) -> 
 
 /// Rewrites `packet` so that it parses with the tuple `new`.
 #[inline(never)]
-pub(crate) fn tuple(frame: &mut impl Frame, packet: &Packet, new: &Tuple) -> Option<()> {
+pub(crate) fn tuple<F: Frame>(frame: &mut F, packet: &Packet, new: &Tuple) -> Option<()> {
     let at = packet.transport as usize;
     let difference = addresses(frame, ethernet::LEN, packet.family, new.source, new.destination)?;
     match packet.kind {
-        Kind::LaterFragment => Some(()),
-        Kind::Error => quotation(frame, packet, &new.reversed(), difference),
+        Kind::LaterFragment if !F::IS_XDP => Some(()),
+        Kind::Error if !F::IS_XDP => quotation(frame, packet, &new.reversed(), difference),
         _ => {
             let change = ports(frame, at, new, difference)?;
             frame.patch_checksum(at + checksum_offset(new), &change)

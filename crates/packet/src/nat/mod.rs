@@ -27,8 +27,8 @@ use crate::{Family, Frame, Reason, Tables, Tuple, Verdict, fragments, rewrite};
 
 /// Finds or opens the session of a packet for a NAT service.
 #[inline(never)]
-pub(crate) fn from_client(
-    frame: &mut impl Frame,
+pub(crate) fn from_client<F: Frame>(
+    frame: &mut F,
     tables: &impl Tables,
     flow: &Flow,
     search: &mut Search,
@@ -41,7 +41,10 @@ pub(crate) fn from_client(
     if row != index::NONE && is_superseded(tables, packet, row) {
         row = index::NONE;
     }
-    if row == index::NONE {
+    if F::IS_XDP && !knows_way_back(frame, tables, row) {
+        return Target::Host;
+    }
+    if row == index::NONE && !F::IS_XDP {
         if packet.tuple.is_tcp() && !packet.is_syn() {
             // The host may have the connection, from the proxy. If not, it sends the reset.
             let is_local = flow.service.flags().has(Flags::LOCAL);
@@ -59,7 +62,9 @@ pub(crate) fn from_client(
     } else {
         advance(frame, tables, packet, row, Side::Client);
     }
-    learn_way_back(frame, tables, row, packet.vlan);
+    if !F::IS_XDP {
+        learn_way_back(frame, tables, row);
+    }
     Target::FromClient(row)
 }
 
@@ -138,13 +143,22 @@ fn advance(frame: &mut impl Frame, tables: &impl Tables, packet: &Packet, row: u
     session.enter(tables, state, phase);
 }
 
+/// Whether there is a session in `row`, and the frame came by its way back. XDP leaves it to TC
+/// to open sessions and to learn that way, since only TC sees a tag that the card has stripped.
+#[inline(always)]
+fn knows_way_back(frame: &mut impl Frame, tables: &impl Tables, row: u32) -> bool {
+    Session::get(tables, row).map(Session::way_back).is_some_and(|known| {
+        known.interface == frame.interface() && Macs::read(frame) == Some(known.macs.swapped())
+    })
+}
+
 /// Replies go back the way that the client's packets come, so they need no route.
 #[inline(never)]
-fn learn_way_back(frame: &mut impl Frame, tables: &impl Tables, row: u32, vlan: u16) -> Option<()> {
+fn learn_way_back(frame: &mut impl Frame, tables: &impl Tables, row: u32) -> Option<()> {
     let session = Session::get(tables, row)?;
     let known = session.way_back();
-    let hop =
-        Hop { macs: Macs::read(frame)?.swapped(), interface: frame.interface(), vlan, ..known };
+    let (macs, interface, vlan) = (Macs::read(frame)?.swapped(), frame.interface(), frame.tag());
+    let hop = Hop { macs, interface, vlan, ..known };
     if hop != known {
         session.set_way_back(&Hop { mtu: frame.mtu(), ..hop });
     }
@@ -167,6 +181,9 @@ pub(crate) fn translate(
     let hop = || if side == Side::Client { backend.hop() } else { session.way_back() };
     if hop().interface == 0 {
         return Outcome::Done(Verdict::Drop(Reason::NoNextHop));
+    }
+    if !hop().suits(frame) {
+        return Outcome::Done(Verdict::Pass);
     }
     if packet.wire_length(frame) > hop().mtu.into() {
         return Outcome::TooBig { room: hop().mtu };
