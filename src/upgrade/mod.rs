@@ -15,10 +15,16 @@
 //! Until `Go` the new process moves no byte, so the old one can carry on after any failure.
 
 mod channel;
+mod reparent;
 
 pub use channel::{Channel, Parcel};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use reparent::Launcher;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
+};
 use serde::{Deserialize, Serialize};
 use std::{
     env, io,
@@ -70,24 +76,27 @@ pub struct Successor {
     pub channel: Channel,
     pub identity: Identity,
     child: Option<Child>,
+    /// A pidfd of the new process, where `child` is only its launcher.
+    launched: Option<OwnedFd>,
 }
 
 impl Successor {
     /// Runs this process's command line again, and returns once the config has passed its checks.
-    ///
-    /// The program is found by the name that it was started with, so a replaced file and a moved
-    /// symbolic link both work.
     pub fn start() -> anyhow::Result<Self> {
         ensure!(process::id() != 1, "this is process 1, whose exit would end its successor too");
-        let mut arguments = env::args_os();
-        let program = arguments.next().context("this process has no command line")?;
         let (ours, theirs) = UnixStream::pair()?;
-        let child = (Command::new(&program).args(arguments).env(MARK, "1"))
-            .stdin(OwnedFd::from(theirs))
-            .spawn()
-            .with_context(|| format!("cannot start {}", program.display()))?;
-        let mut successor =
-            Self { channel: Channel::new(ours), identity: Identity::default(), child: Some(child) };
+        let mut command = own_command()?;
+        let child = command.env(MARK, "1").stdin(OwnedFd::from(theirs)).spawn();
+        let child =
+            child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
+        // It holds their end, which would hide the new process's death.
+        drop(command);
+        let mut successor = Self {
+            channel: Channel::new(ours),
+            identity: Identity::default(),
+            child: Some(child),
+            launched: None,
+        };
         successor.channel.set_patience(PATIENCE)?;
         let Report::Hello { understands, identity } = successor.report()? else {
             bail!("the new process spoke out of turn");
@@ -97,6 +106,9 @@ impl Successor {
             "maglev {} cannot take over from this one: restart",
             identity.version
         );
+        successor.launched = Pid::from_raw(identity.pid as i32)
+            .filter(|_| reparent::has_service_manager())
+            .and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         successor.identity = identity;
         Ok(successor)
     }
@@ -111,7 +123,7 @@ impl Successor {
     pub fn go(&mut self) -> anyhow::Result<()> {
         self.expect(&Report::Ready)?;
         self.channel.send(&Go, &[], &[]).map_err(|error| self.explain(error))?;
-        self.child = None;
+        (self.child, self.launched) = (None, None);
         Ok(())
     }
 
@@ -142,6 +154,15 @@ impl Successor {
     }
 }
 
+/// This process's command line. The program is found by the name that it was started with, so a
+/// replaced file and a moved symbolic link both work.
+fn own_command() -> anyhow::Result<Command> {
+    let mut arguments = env::args_os();
+    let mut command = Command::new(arguments.next().context("this process has no command line")?);
+    command.args(arguments);
+    Ok(command)
+}
+
 fn describe(error: io::Error) -> anyhow::Error {
     use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
     match error.kind() {
@@ -156,20 +177,29 @@ impl Drop for Successor {
         if let Some(child) = &mut self.child {
             drop(child.kill().and_then(|()| child.wait()));
         }
+        if let Some(process) = &self.launched
+            && pidfd_send_signal(process, Signal::KILL).is_ok()
+        {
+            // A pidfd becomes readable when its process has ended.
+            let ended = || poll(&mut [PollFd::new(process, PollFlags::IN)], None);
+            let _ = rustix::io::retry_on_intr(ended);
+        }
     }
 }
 
 /// The old process, as the new one sees it.
 pub struct Predecessor {
     pub channel: Channel,
+    launcher: Option<Launcher>,
 }
 
 impl Predecessor {
     /// The process that started this one to take over from it, if any did.
-    pub fn find() -> io::Result<Option<Self>> {
-        let channel = || io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from);
-        let stream = env::var_os(MARK).map(|_| channel()).transpose()?;
-        Ok(stream.map(|stream| Self { channel: Channel::new(stream) }))
+    pub fn find() -> anyhow::Result<Option<Self>> {
+        let Some(mark) = env::var_os(MARK) else { return Ok(None) };
+        let launcher = Launcher::find_or_become(&mark)?;
+        let channel = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
+        Ok(Some(Self { channel, launcher }))
     }
 
     pub fn greet(&self) -> io::Result<()> {
@@ -183,6 +213,7 @@ impl Predecessor {
 
     /// Returns once the old process has given up the flows for good.
     pub fn await_go(&self) -> io::Result<()> {
+        self.launcher.iter().try_for_each(Launcher::end)?;
         self.tell(&Report::Ready)?;
         self.channel.receive::<Go>().map(drop)
     }

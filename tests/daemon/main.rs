@@ -8,6 +8,7 @@ mod names;
 mod readiness;
 mod reloads;
 mod running;
+mod supervised;
 
 use maglev_lb::admin::{BackendStatus, Client, ServiceStatus, State};
 use maglev_testkit::{Backend, Balancer, Host, greeting, wait_until};
