@@ -1,8 +1,11 @@
 //! `maglev agent`
 
-use crate::kernel::agent::{Agent, Settings};
+use crate::{
+    kernel::agent::{Agent, Settings},
+    log,
+    signals::{self, Stops},
+};
 use std::time::Duration;
-use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,9 +18,9 @@ pub struct Args {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    super::run::start_logging();
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    signals::block_strays()?;
+    log::start()?;
+    let mut stops = Stops::catch()?;
     let mut agent = Agent::start(args.settings)?;
     tracing::info!("ready");
     drop(sd_notify::notify(&[sd_notify::NotifyState::Ready]));
@@ -29,8 +32,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             _ = review.tick() => if let Some(next) = agent.take_refused()? {
                 tracing::warn!("a flow was not passed on to {next}: add the backends' networks to --allow");
             },
-            _ = interrupt.recv() => break,
-            _ = terminate.recv() => break,
+            () = stops.next() => break,
         }
         if agent.has_news()
             && let Err(error) = agent.follow_host()

@@ -21,8 +21,13 @@ mod status;
 mod test_backend;
 mod upgrade;
 
+use crate::log;
 use clap::{Parser, Subcommand};
-use std::{io, path::PathBuf, process::ExitCode};
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
 
 /// A Maglev-style layer-4 load balancer.
 #[derive(Parser)]
@@ -103,14 +108,16 @@ fn run(command: Command) -> anyhow::Result<()> {
 }
 
 pub fn main() -> ExitCode {
-    match run(Cli::parse().command) {
+    let code = match run(Cli::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if reader_left(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            drop(log::Stderr.write_all(format!("error: {error:#}\n").as_bytes()));
             ExitCode::FAILURE
         }
-    }
+    };
+    log::flush();
+    code
 }
 
 /// Whether a bare write to standard output failed as it does under `maglev status | head`.

@@ -3,15 +3,12 @@
 use crate::{
     config::{self, Keyword, Source},
     daemon::Daemon,
+    log, signals,
     upgrade::Predecessor,
 };
 use anyhow::anyhow;
-use std::{
-    io::{self, IsTerminal},
-    path::PathBuf,
-};
+use std::path::PathBuf;
 use toml::{Table, Value};
-use tracing_subscriber::EnvFilter;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("what").required(true).args(["config", "listen"]))]
@@ -49,18 +46,9 @@ struct Quick {
     socket: Option<String>,
 }
 
-pub(super) fn start_logging() {
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_env("MAGLEV_LOG").unwrap_or("maglev=info".into()))
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
-}
-
 pub fn run(args: Args) -> anyhow::Result<()> {
-    start_logging();
+    signals::block_strays()?;
+    log::start()?;
     let predecessor = Predecessor::find()?;
     let source = args.config.map_or_else(|| args.quick.source(), |path| Source::read(&path));
     let started = source.and_then(|source| Daemon::start(source, predecessor.as_ref()));

@@ -1,38 +1,32 @@
-//! Turns signals into requests: SIGHUP reloads, and SIGINT and SIGTERM stop.
+//! Turns signals into requests: SIGHUP reloads, and SIGINT, SIGTERM and SIGQUIT stop.
 
 use super::Handle;
+use crate::signals::{self, Stops};
 use std::{io, sync::Arc};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::Signal;
 
 pub struct Signals {
-    hangup: Signal,
-    interrupt: Signal,
-    terminate: Signal,
+    hangups: Signal,
+    stops: Stops,
 }
 
 impl Signals {
     /// From here on, these signals wait to be delivered and no longer end the process.
     pub fn catch() -> io::Result<Self> {
-        Ok(Self {
-            hangup: signal(SignalKind::hangup())?,
-            interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
-        })
+        Ok(Self { hangups: signals::hangups()?, stops: Stops::catch()? })
     }
 
     pub async fn deliver(mut self, daemon: Arc<Handle>) {
         let reloads = async {
-            while self.hangup.recv().await.is_some() {
+            while self.hangups.recv().await.is_some() {
                 // The daemon logs how a reload went.
                 drop(daemon.begin_reload().await);
             }
         };
         let stops = async {
             loop {
-                tokio::select! {
-                    _ = self.interrupt.recv() => daemon.stop(),
-                    _ = self.terminate.recv() => daemon.stop(),
-                }
+                self.stops.next().await;
+                daemon.stop();
             }
         };
         tokio::join!(reloads, stops);

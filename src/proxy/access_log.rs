@@ -6,34 +6,27 @@ use super::{
     counters::Way,
     flow::{End, Flow},
 };
-use crate::config::{Keyword, Name};
+use crate::{
+    config::{Keyword, Name},
+    log::{Failure, Output, Queue},
+};
 use anyhow::Context;
 use serde::Serialize;
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io,
     net::SocketAddr,
     os::{
         fd::AsFd,
-        unix::fs::{MetadataExt, OpenOptionsExt},
+        unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-        mpsc::{Receiver, SyncSender, sync_channel},
-    },
     thread,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
-
-const QUEUE: usize = 16_384;
 
 /// The writer's rest between batches, which spares workers a wake-up call for each line.
 const REST: Duration = Duration::from_millis(10);
-
-/// How long an exiting process waits for a log that is blocked.
-const FLUSH_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Serialize)]
 struct Line {
@@ -57,17 +50,7 @@ fn rfc3339<S: serde::Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::
     out.collect_str(&humantime::format_rfc3339_millis(*time))
 }
 
-#[derive(Default)]
-struct Tally {
-    /// Lines queued or being written.
-    pending: AtomicU64,
-    lost: AtomicU64,
-}
-
-pub struct AccessLog {
-    queue: SyncSender<Line>,
-    tally: Arc<Tally>,
-}
+pub struct AccessLog(Queue<Line>);
 
 impl AccessLog {
     /// Appends to `path`, or to standard output for `-`.
@@ -76,13 +59,10 @@ impl AccessLog {
         let file = match &path {
             Some(path) => append(path)
                 .with_context(|| format!("cannot open the access log {}", path.display()))?,
-            None => io::stdout().as_fd().try_clone_to_owned()?.into(),
+            None => Some(io::stdout().as_fd().try_clone_to_owned()?.into()),
         };
-        let (queue, lines) = sync_channel(QUEUE);
-        let tally = Arc::<Tally>::default();
-        let writer = Writer { path, file, tally: tally.clone() };
-        thread::Builder::new().name("access-log".into()).spawn(move || writer.run(&lines))?;
-        Ok(Self { queue, tally })
+        let mut writer = Writer { path, output: file.map(Output::new), is_failing: false };
+        Ok(Self(Queue::start("access-log", move |batch| writer.take(&batch))?))
     }
 
     pub fn record(&self, flow: &Flow, end: End) {
@@ -100,73 +80,72 @@ impl AccessLog {
             retries: flow.retries,
             end: end.name(),
         };
-        self.tally.pending.fetch_add(1, Relaxed);
-        if self.queue.try_send(line).is_err() {
-            self.tally.pending.fetch_sub(1, Relaxed);
-            self.tally.lost.fetch_add(1, Relaxed);
-        }
+        self.0.push(line);
     }
 
     pub fn lost(&self) -> u64 {
-        self.tally.lost.load(Relaxed)
+        self.0.lost()
     }
 
     /// Waits a short while for the queued lines to be written.
     pub fn flush(&self) {
-        let start = Instant::now();
-        while self.tally.pending.load(Relaxed) > 0 && start.elapsed() < FLUSH_PATIENCE {
-            thread::sleep(Duration::from_millis(1));
-        }
+        self.0.flush();
     }
 }
 
-/// Clients' addresses are not for every user of the host to read.
-fn append(path: &Path) -> io::Result<File> {
-    File::options().append(true).create(true).mode(0o640).open(path)
+/// Gives `None` for a named pipe that has no reader yet, where a plain open would wait for one.
+fn append(path: &Path) -> io::Result<Option<File>> {
+    let mut options = File::options();
+    // Clients' addresses are not for every user of the host to read.
+    options.append(true).create(true).mode(0o640).custom_flags(libc::O_NONBLOCK);
+    let is_pipe = || fs::metadata(path).is_ok_and(|file| file.file_type().is_fifo());
+    match options.open(path) {
+        Err(error) if error.raw_os_error() == Some(libc::ENXIO) && is_pipe() => Ok(None),
+        file => file.map(Some),
+    }
 }
 
 struct Writer {
     path: Option<PathBuf>,
-    file: File,
-    tally: Arc<Tally>,
+    output: Option<Output>,
+    is_failing: bool,
 }
 
 impl Writer {
-    fn run(mut self, lines: &Receiver<Line>) {
-        let mut failing = false;
-        while let Ok(first) = lines.recv() {
-            let batch: Vec<_> = [first].into_iter().chain(lines.try_iter().take(QUEUE)).collect();
-            let written = self.write(&batch);
-            if let Err(error) = &written {
-                self.tally.lost.fetch_add(batch.len() as u64, Relaxed);
-                if !failing {
-                    tracing::warn!("cannot write the access log, so lines are lost: {error}");
-                }
-            }
-            failing = written.is_err();
-            self.tally.pending.fetch_sub(batch.len() as u64, Relaxed);
-            thread::sleep(REST);
+    /// Returns how many lines were lost.
+    fn take(&mut self, batch: &[Line]) -> usize {
+        self.follow_rotation();
+        let failure = self.write(batch).err();
+        if let Some(Failure { error, .. }) = failure.as_ref().filter(|_| !self.is_failing) {
+            tracing::warn!("cannot write the access log, so lines are lost: {error}");
         }
+        self.is_failing = failure.is_some();
+        thread::sleep(REST);
+        failure.map_or(0, |failure| failure.lost)
     }
 
-    fn write(&mut self, batch: &[Line]) -> io::Result<()> {
-        self.follow_rotation();
-        let mut text = Vec::new();
-        for line in batch {
-            serde_json::to_writer(&mut text, line)?;
+    fn write(&mut self, batch: &[Line]) -> Result<(), Failure> {
+        let lose_all = |error| Failure { lost: batch.len(), error };
+        let output = self.output.as_mut();
+        let output = output.ok_or_else(|| lose_all(io::Error::other("nobody reads the pipe")))?;
+        let encode = |line| {
+            let mut text = serde_json::to_vec(line)?;
             text.push(b'\n');
-        }
-        self.file.write_all(&text)
+            Ok(text)
+        };
+        output.write(&batch.iter().map(encode).collect::<io::Result<Vec<_>>>().map_err(lose_all)?)
     }
 
     /// Starts a new file once the old one has been moved away, so that rotation needs no signal.
     fn follow_rotation(&mut self) {
         let Some(path) = &self.path else { return };
         let identity = |file: io::Result<fs::Metadata>| file.map(|f| (f.dev(), f.ino())).ok();
-        if identity(fs::metadata(path)) != identity(self.file.metadata())
-            && let Ok(file) = append(path)
+        let is_current =
+            |open: &Output| identity(fs::metadata(path)) == identity(open.file().metadata());
+        if !self.output.as_ref().is_some_and(is_current)
+            && let Ok(Some(file)) = append(path)
         {
-            self.file = file;
+            self.output = Some(Output::new(file));
         }
     }
 }

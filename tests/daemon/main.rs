@@ -3,6 +3,7 @@
 mod admin;
 mod checks;
 mod commands;
+mod disturbances;
 mod examples;
 mod names;
 mod readiness;
@@ -11,11 +12,13 @@ mod running;
 mod supervised;
 
 use maglev_lb::admin::{BackendStatus, Client, ServiceStatus, State};
-use maglev_testkit::{Backend, Balancer, Host, greeting, wait_until};
+use maglev_testkit::{Backend, Balancer, Host, greeting, stdout_of, wait_until};
 use std::{
     collections::BTreeSet,
+    fs,
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
+    path::{Path, PathBuf},
     process::Command,
 };
 
@@ -23,6 +26,8 @@ const MAGLEV: &str = env!("CARGO_BIN_EXE_maglev");
 
 /// Quick checks, with time to answer on a loaded machine.
 const QUICK: &str = "[service.health]\ninterval = \"20ms\"\ntimeout = \"20s\"\n";
+
+const UNCHECKED: &str = "health = { kind = \"none\" }\n";
 
 fn service(name: &str, listen: SocketAddr, backends: &[String], rest: &str) -> String {
     let backends = backends.join(", ");
@@ -39,6 +44,16 @@ fn web(listen: SocketAddr, backends: &[&Backend], rest: &str) -> String {
 /// `backend` as a list's element, with one more key.
 fn with(backend: &Backend, key: &str) -> String {
     backend.toml().replace(" }", &format!(", {key} }}"))
+}
+
+/// A stand-in for `maglev` that runs the shell commands `before` ahead of `maglev run`.
+fn wrapper(folder: &Path, before: &str) -> PathBuf {
+    let (draft, script) = (folder.join("draft"), folder.join("maglev"));
+    let text = format!("#!/bin/sh -e\nif [ $1 = run ]; then {before}; fi\nexec '{MAGLEV}' \"$@\"");
+    fs::write(&draft, text).unwrap();
+    // Linux would refuse to run a file that a fork of this process still had open.
+    stdout_of(Command::new("install").args([&draft, &script]));
+    script
 }
 
 fn client(balancer: &Balancer) -> Client {
