@@ -9,6 +9,7 @@ pub mod daemon;
 mod demo;
 pub mod dns;
 mod fleet;
+mod footprint;
 pub mod health;
 pub mod kernel;
 mod log;

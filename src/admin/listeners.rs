@@ -1,11 +1,11 @@
 //! The read-only HTTP address and the control socket: binding them, and accepting on them.
 
-use super::routes;
-use crate::{
-    config::{Admin, usual_sockets},
-    daemon::Handle,
+use super::{
+    routes,
+    socket::{Acceptor, ControlSocket, FileId},
 };
-use anyhow::{Context, bail, ensure};
+use crate::{config::Admin, daemon::Handle};
+use anyhow::Context;
 use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::{
@@ -13,18 +13,12 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, SockAddr, Socket, Type};
 use std::{
     collections::VecDeque,
-    fs::{self, DirBuilder, Permissions},
     io,
     net::{SocketAddr, TcpListener},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-    os::unix::{
-        fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt},
-        net::{UnixListener, UnixStream},
-    },
-    path::{Path, PathBuf},
+    os::fd::OwnedFd,
+    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
@@ -40,14 +34,12 @@ pub(super) const SOCKET_TIMEOUT: Duration = Duration::from_mins(5);
 /// How long an exiting process waits for the requests that it has begun.
 const LAST_REQUESTS: Duration = Duration::from_millis(500);
 
-/// Removes the control socket's file when dropped, unless another process serves it.
 pub struct Listeners {
-    saved: SavedListeners,
-    http: Option<TcpListener>,
-    socket: UnixListener,
-    owns_file: bool,
+    /// The admin address, with what it was configured as.
+    http: Option<(SocketAddr, TcpListener)>,
+    socket: Arc<ControlSocket>,
     /// A predecessor's control socket, if the config has moved it.
-    abandoned: Option<PathBuf>,
+    abandoned: Option<ControlSocket>,
     accepting: watch::Sender<bool>,
 }
 
@@ -56,43 +48,41 @@ pub struct Listeners {
 pub struct SavedListeners {
     http: Option<SocketAddr>,
     path: PathBuf,
+    /// If a predecessor leaves this out, the file that is at `path` is taken to be its own.
+    file: Option<FileId>,
 }
 
 /// A predecessor's listeners, each with what it was configured as.
 #[derive(Default)]
 pub struct Inherited {
-    socket: Option<(PathBuf, OwnedFd)>,
+    socket: Option<ControlSocket>,
     http: Option<(SocketAddr, OwnedFd)>,
 }
 
 impl Inherited {
     /// Takes what [`Listeners::save`] gave.
-    pub fn new(saved: SavedListeners, sockets: Vec<OwnedFd>) -> Self {
-        let mut sockets = sockets.into_iter();
-        Self { socket: Some(saved.path).zip(sockets.next()), http: saved.http.zip(sockets.next()) }
+    pub fn new(SavedListeners { http, path, file }: SavedListeners, sockets: Vec<OwnedFd>) -> Self {
+        let (mut sockets, file) = (sockets.into_iter(), file.or_else(|| FileId::at(&path)));
+        let socket = sockets.next().map(|socket| ControlSocket::inherit(path, socket, file));
+        Self { socket, http: http.zip(sockets.next()) }
     }
 }
 
 impl Listeners {
     /// Binds whatever is not `inherited`.
     pub fn bind(config: &Admin, mut inherited: Inherited) -> anyhow::Result<Self> {
-        let path = config.socket.clone();
-        let (socket, owns_file) = match inherited.socket.take_if(|(old, _)| *old == path) {
-            Some((_, socket)) => (Ok(socket.into()), false),
-            None => (bind_socket(&path), true),
-        };
-        let socket = socket.with_context(|| {
+        let path = &config.socket;
+        let kept = inherited.socket.take_if(|old| old.path == *path);
+        let socket = kept.map_or_else(|| ControlSocket::bind(path), Ok).with_context(|| {
             format!(
                 "cannot open the control socket {} (see --socket, or `socket` under [admin])",
                 path.display()
             )
         })?;
         let mut listeners = Self {
-            saved: SavedListeners { http: config.http, path },
             http: None,
-            socket,
-            owns_file,
-            abandoned: inherited.socket.map(|(old, _)| old),
+            socket: Arc::new(socket),
+            abandoned: inherited.socket,
             accepting: watch::Sender::new(true),
         };
         if let Some(address) = config.http {
@@ -102,38 +92,45 @@ impl Listeners {
                 format!("cannot listen on the admin address {address} (see --http, or `http` under [admin])")
             })?;
             http.set_nonblocking(true)?;
-            listeners.http = Some(http);
+            listeners.http = Some((address, http));
         }
         Ok(listeners)
     }
 
     pub fn http_address(&self) -> Option<SocketAddr> {
-        self.http.as_ref()?.local_addr().ok()
+        self.http.as_ref()?.1.local_addr().ok()
     }
 
     /// Answers requests on `runtime`.
     pub fn serve(&mut self, runtime: &runtime::Handle, daemon: &Arc<Handle>) -> io::Result<()> {
         let _context = runtime.enter();
-        self.owns_file = true;
-        self.abandoned.take().map(fs::remove_file);
-        let socket = tokio::net::UnixListener::from_std(self.socket.try_clone()?)?;
+        self.socket.set_owns_file(true);
+        self.abandoned.take().inspect(|dropped| dropped.set_owns_file(true));
+        let socket = Acceptor::new(self.socket.clone())?;
         let accepting = || self.accepting.subscribe();
         runtime.spawn(accept(socket, routes::control(daemon), SOCKET_TIMEOUT, accepting()));
-        if let Some(http) = &self.http {
+        if let Some((address, http)) = &self.http {
             let http = tokio::net::TcpListener::from_std(http.try_clone()?)?;
-            runtime.spawn(accept(http, routes::read_only(daemon), HTTP_TIMEOUT, accepting()));
+            let routes = routes::read_only(daemon, address.ip());
+            runtime.spawn(accept(http, routes, HTTP_TIMEOUT, accepting()));
         }
         Ok(())
     }
 
-    pub fn save(&self) -> (SavedListeners, Vec<BorrowedFd<'_>>) {
-        let sockets = [self.socket.as_fd()].into_iter().chain(self.http.as_ref().map(AsFd::as_fd));
-        (self.saved.clone(), sockets.collect())
+    pub fn save(&self) -> io::Result<(SavedListeners, Vec<OwnedFd>)> {
+        let (socket, file) = self.socket.save()?;
+        let mut saved = SavedListeners { http: None, path: self.socket.path.clone(), file };
+        let mut sockets = vec![socket];
+        if let Some((address, http)) = &self.http {
+            saved.http = Some(*address);
+            sockets.push(http.try_clone()?.into());
+        }
+        Ok((saved, sockets))
     }
 
     /// Leaves new requests, and the socket's file, to a successor.
     pub fn let_go(&mut self) {
-        self.owns_file = false;
+        self.socket.set_owns_file(false);
         self.accepting.send_replace(false);
     }
 
@@ -142,42 +139,6 @@ impl Listeners {
         self.accepting.send_replace(false);
         drop(timeout(LAST_REQUESTS, self.accepting.closed()).await);
     }
-}
-
-impl Drop for Listeners {
-    fn drop(&mut self) {
-        if self.owns_file {
-            let _ = fs::remove_file(&self.saved.path);
-        }
-    }
-}
-
-fn bind_socket(path: &Path) -> anyhow::Result<UnixListener> {
-    let address = SockAddr::unix(path)?;
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    // A default folder may be under /tmp, where anyone could have made it first.
-    if usual_sockets().iter().any(|usual| usual == path) {
-        let found = fs::symlink_metadata(folder)?;
-        let ours = [0, rustix::process::geteuid().as_raw()].contains(&found.uid());
-        ensure!(ours && found.mode() & 0o002 == 0, "others can write to {}", folder.display());
-    }
-    if let Ok(found) = fs::symlink_metadata(path) {
-        ensure!(found.file_type().is_socket(), "a file that is no socket is in the way");
-        match UnixStream::connect(path) {
-            Ok(_) => bail!("another balancer is running on it"),
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                fs::remove_file(path)?
-            }
-            Err(error) => return Err(error.into()),
-        }
-    }
-    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-    socket.bind(&address)?;
-    // Nobody can connect before `listen`, so there is no moment at which it is open to all.
-    fs::set_permissions(path, Permissions::from_mode(0o600))?;
-    socket.listen(1024)?;
-    Ok(socket.into())
 }
 
 /// Serves one request on each connection, within `limit`. Holds `accepting` until all are done.

@@ -4,7 +4,9 @@ mod client;
 mod dashboard;
 mod explain;
 mod listeners;
+mod reports;
 mod routes;
+mod socket;
 mod status;
 
 pub use client::{Client, exchange};

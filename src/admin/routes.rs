@@ -2,46 +2,48 @@
 //! anything.
 
 use super::dashboard::{self, Overview};
+use super::reports::Reports;
 use super::{Changed, ExplainQuery, Explanation, Failure, Reloaded, Status, StatusQuery};
 use crate::{
-    config::{Forward, Source, limits},
-    control::{Command, Plan},
+    config::{Forward, Source, limits, unbracket},
+    control::Command,
     daemon::Handle,
     fleet::{Announcements, peers},
-    metrics,
+    footprint, metrics,
     snapshot::Service,
+    sys::memory::Room,
     upgrade::Identity,
 };
 use anyhow::Context;
 use axum::{
     Json, Router,
-    body::Bytes,
+    body::{Body, Bytes, HttpBody},
     extract::{
-        DefaultBodyLimit, Query, State,
+        DefaultBodyLimit, Query, Request, State,
         rejection::{BytesRejection, QueryRejection},
     },
-    http::{StatusCode, header},
+    http::{StatusCode, header, uri::Authority},
+    middleware::map_request,
     response::{IntoResponse, Response},
     routing::{get, post},
 };
 use serde::{Serialize, de::DeserializeOwned};
-use std::sync::Arc;
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    task::spawn_blocking,
-};
-
-/// Large replies being made or sent at once on one listener, which bounds their memory.
-const REPORTS: usize = 8;
+use std::{net::IpAddr, sync::Arc};
+use tokio::task::spawn_blocking;
 
 #[derive(Clone)]
 struct Api {
     daemon: Arc<Handle>,
-    reports: Arc<Semaphore>,
+    reports: Arc<Reports>,
 }
 
-pub fn read_only(daemon: &Arc<Handle>) -> Router {
-    finish(reading(), daemon)
+/// The routes of an admin address that is bound to `address`.
+pub fn read_only(daemon: &Arc<Handle>, address: IpAddr) -> Router {
+    let routes = finish(reading(), daemon);
+    if address.to_canonical().is_loopback() {
+        return routes.layer(map_request(refuse_foreign_host));
+    }
+    routes
 }
 
 pub fn control(daemon: &Arc<Handle>) -> Router {
@@ -53,7 +55,8 @@ pub fn control(daemon: &Arc<Handle>) -> Router {
         .route("/v1/announce", post(async |api| set_withdrawn(api, false).await))
         .route("/v1/plan", post(plan))
         .route("/v1/backend", post(backend))
-        .layer(DefaultBodyLimit::max(limits::REQUEST_BYTES));
+        .layer(DefaultBodyLimit::max(limits::REQUEST_BYTES))
+        .layer(map_request(refuse_body_without_room));
     finish(routes, daemon)
 }
 
@@ -73,7 +76,29 @@ fn finish(routes: Router<Api>, daemon: &Arc<Handle>) -> Router {
     routes
         .fallback(refuse(StatusCode::NOT_FOUND, "no such path on this listener"))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED, "wrong method"))
-        .with_state(Api { daemon: daemon.clone(), reports: Arc::new(Semaphore::new(REPORTS)) })
+        .with_state(Api { daemon: daemon.clone(), reports: Arc::default() })
+}
+
+/// A web page can point its own DNS name at loopback, and then read the replies as its own. Its
+/// requests still carry that name, which is how they differ from a local client's.
+async fn refuse_foreign_host(request: Request) -> Result<Request, Refusal> {
+    let is_local = |host: Authority| {
+        let name = host.host().trim_end_matches('.').to_ascii_lowercase();
+        name.rsplit('.').next() == Some("localhost") || unbracket(&name).parse::<IpAddr>().is_ok()
+    };
+    let mut hosts = request.headers().get_all(header::HOST).iter().filter(|host| !host.is_empty());
+    if hosts.all(|host| Authority::try_from(host.as_bytes()).is_ok_and(is_local)) {
+        return Ok(request);
+    }
+    let why = "on loopback, the Host header must be localhost or an IP address";
+    Err(Refusal(StatusCode::FORBIDDEN, why.into()))
+}
+
+/// A body is in memory up to three times while it is read and decoded.
+async fn refuse_body_without_room(request: Request) -> Result<Request, Refusal> {
+    let size = request.body().size_hint().upper().unwrap_or(u64::MAX);
+    footprint::ensure_fits("the request", 3 * size.min(limits::REQUEST_BYTES as u64), Room::own)?;
+    Ok(request)
 }
 
 async fn healthz(State(api): State<Api>) -> (StatusCode, &'static str) {
@@ -176,8 +201,9 @@ async fn upgrade(State(api): State<Api>) -> Result<Json<Identity>, Refusal> {
 async fn plan(
     State(api): State<Api>,
     body: Result<Bytes, BytesRejection>,
-) -> Result<Json<Plan>, Refusal> {
-    Ok(Json(api.daemon.plan(json::<Source>(body)?).await?))
+) -> Result<Response, Refusal> {
+    let plan = api.daemon.plan(json::<Source>(body)?).await?;
+    api.json(|_| Ok(plan)).await
 }
 
 async fn backend(
@@ -205,28 +231,13 @@ impl Api {
         self.report("application/json", |daemon| Ok(serde_json::to_vec(&gather(daemon)?)?)).await
     }
 
-    /// Renders a large reply off the threads that answer /healthz and run probes.
     async fn report(
         self,
         content_type: &'static str,
         render: impl FnOnce(&Handle) -> anyhow::Result<Vec<u8>> + Send + 'static,
     ) -> Result<Response, Refusal> {
-        let permit = self.reports.acquire_owned().await.map_err(anyhow::Error::from)?;
-        let report = move || render(&self.daemon).map(|bytes| Report { bytes, _permit: permit });
-        let report = spawn_blocking(report).await.map_err(anyhow::Error::from)??;
-        Ok(([(header::CONTENT_TYPE, content_type)], Bytes::from_owner(report)).into_response())
-    }
-}
-
-/// Holds its permit until its last byte is sent.
-struct Report {
-    bytes: Vec<u8>,
-    _permit: OwnedSemaphorePermit,
-}
-
-impl AsRef<[u8]> for Report {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
+        let report = self.reports.render(move || render(&self.daemon)).await?;
+        Ok(([(header::CONTENT_TYPE, content_type)], Body::new(report)).into_response())
     }
 }
 

@@ -3,7 +3,7 @@
 use super::Control;
 use crate::{config::Name, snapshot::Service};
 use either::Either;
-use rayon::prelude::*;
+use rayon::{ThreadPoolBuilder, prelude::*};
 use serde::{Deserialize, Serialize};
 use std::{
     collections::BTreeMap,
@@ -63,7 +63,17 @@ pub struct ShareChange {
 
 impl Control {
     /// Compares `next` with this state, supposing that every new backend passes its first check.
-    pub fn plan(&self, mut next: Self, now: Instant) -> Plan {
+    ///
+    /// It works on threads of its own. On the shared ones, the tables that take a failed backend
+    /// out of service would have to wait for it.
+    pub fn plan(&self, next: Self, now: Instant) -> Plan {
+        match ThreadPoolBuilder::new().build() {
+            Ok(threads) => threads.install(|| self.compare_with(next, now)),
+            Err(_) => self.compare_with(next, now),
+        }
+    }
+
+    fn compare_with(&self, mut next: Self, now: Instant) -> Plan {
         let probes: Vec<_> = next.probes().map(|(_, probe)| probe.clone()).collect();
         probes.iter().for_each(|probe| next.passed_already(probe, now));
         next.publish(now);
@@ -160,4 +170,36 @@ fn moves(old: &Service, new: &Service) -> (Vec<Move>, bool) {
     let mut moves: Vec<_> = moves.collect();
     moves.sort_by(|a, b| b.share.total_cmp(&a.share));
     (moves, !exact)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+    use std::{
+        sync::{RwLock, mpsc},
+        thread,
+        time::Duration,
+    };
+
+    #[test]
+    fn a_plan_does_not_use_the_threads_that_build_live_tables() {
+        static GATE: RwLock<()> = RwLock::new(());
+        let service = |n| {
+            format!(
+                "[[service]]\nname = 's{n}'\nlisten = '10.0.0.1:{n}'\nbackends = '10.0.0.2:{n}'\n"
+            )
+        };
+        let (config, now) = (Config::parse(&(service(1) + &service(2))).unwrap(), Instant::now());
+        let next = Control::new(config, Default::default(), now).unwrap();
+
+        let (closed, (arrive, arrivals)) = (GATE.write(), mpsc::channel());
+        rayon::spawn_broadcast(move |_| drop((arrive.send(()), GATE.read())));
+        arrivals.iter().take(rayon::current_num_threads()).for_each(drop);
+        let (finish, finished) = mpsc::channel();
+        thread::spawn(move || finish.send(Control::default().plan(next, now)));
+        let plan = finished.recv_timeout(Duration::from_secs(30));
+        drop(closed);
+        assert_eq!(plan.unwrap().services.len(), 2);
+    }
 }

@@ -1,32 +1,37 @@
 //! What other threads hold of a running daemon: its latest state, and a way to ask for changes.
 
-use super::{Event, Happening, planes::Planes, reloadable};
+use super::{Event, Happening, planes::Planes, reloadable, state::Change};
 use crate::{
-    config::{Config, Name, Service, Source},
+    config::{Config, Name, Service, Source, limits},
     control::{Answer, Command, Control, Overrides, Plan, Probe, Roster, replacements},
     dns,
     fleet::{self, Announcements},
+    footprint,
     health::Prober,
     plane::Traffic,
     snapshot::Snapshot,
+    sys::memory::Room,
     upgrade::{Identity, Successor},
 };
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use arc_swap::ArcSwap;
 use std::{
     collections::VecDeque,
     net::SocketAddr,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, mpsc::Sender},
     time::{Duration, Instant, SystemTime},
 };
 use tokio::{
-    sync::{Mutex, oneshot},
+    sync::{Mutex, MutexGuard, oneshot},
     task::{block_in_place, spawn_blocking},
 };
 
 /// The longest that a reload is held back for the first checks of backends that replace others.
 const HEAD_START: Duration = Duration::from_millis(250);
+
+/// Held from saving a change to the state folder until it is queued for the control plane.
+static SAVING: Mutex<()> = Mutex::const_new(());
 
 /// The daemon's state at one moment. Reading it never waits for the control plane.
 #[derive(Clone, Default)]
@@ -85,7 +90,8 @@ pub struct Handle {
     pub(super) view: ArcSwap<View>,
     pub(super) planes: Planes,
     pub(super) prober: Arc<Prober>,
-    /// Held from reading the file to queueing it, so that an older reading never lands last.
+    /// Held from reading the file to queueing it, so that an older reading never lands last. A plan
+    /// holds it too, so that two configs do not count on the same free memory.
     pub(super) reading: Mutex<()>,
 }
 
@@ -122,20 +128,22 @@ impl Handle {
 
     async fn load_for_reload(&self) -> anyhow::Result<Loaded> {
         let path = self.file.clone().context("this balancer was started without a file")?;
-        let loaded = self.load(move || Source::read(&path)).await?;
+        let loaded = self.load(spawn_blocking(move || read(&path)).await??).await?;
         self.check_reload(&loaded.config)?;
         let probes = replacements(&self.view().snapshot, &loaded.config);
         Ok(Loaded { passed: self.prober.passing(probes, HEAD_START).await, ..loaded })
     }
 
     /// Does the slow part of a reload, away from the control plane's thread.
-    async fn load(
-        &self,
-        read: impl FnOnce() -> anyhow::Result<Source> + Send + 'static,
-    ) -> anyhow::Result<Loaded> {
-        let check = || read().and_then(|source| Ok((source.check()?, source)));
-        let (config, source) = spawn_blocking(check).await??;
+    async fn load(&self, source: Source) -> anyhow::Result<Loaded> {
+        let config = block_in_place(|| parse(&source))?;
         let view = self.view();
+        let needed = block_in_place(|| footprint::of_change(&view.snapshot.config, &config));
+        if needed > footprint::SMALL {
+            // Free memory says too much until every queued reload has been built.
+            self.inspect().await?;
+        }
+        footprint::ensure_fits("this config", needed, Room::own)?;
         let new_hosts = &config.hosts() - &view.snapshot.config.hosts();
         let answers = dns::resolve_all(new_hosts, &config.name_servers).await;
         Ok(Loaded { source, config, answers, passed: Vec::new() })
@@ -157,23 +165,36 @@ impl Handle {
 
     /// Starts the installed binary, and returns once it serves in this process's place.
     pub async fn upgrade(&self) -> anyhow::Result<Identity> {
+        let _nothing_half_saved = SAVING.lock().await;
         let _in_order = self.reading.lock().await;
         // A file that this version cannot read is for the next to judge.
-        if let Some(Ok(next)) = block_in_place(|| self.file.as_deref().map(Config::load)) {
-            self.check_connections(&next)?;
-        }
+        let next = block_in_place(|| parse(&read(self.file.as_deref()?).ok()?).ok());
+        next.iter().try_for_each(|next| self.check_connections(next))?;
+        let current = self.view().snapshot.config.clone();
+        let needed = footprint::of_upgrade(&current, next.as_ref().unwrap_or(&current));
+        footprint::ensure_fits("the new process", needed, Room::shared)?;
         let successor = spawn_blocking(Successor::start).await?;
         answer(self.send(|reply| Event::Upgrade(successor, reply))).await
     }
 
     /// Returns the backend's name, once the command is saved and live.
     pub async fn command(&self, command: Command) -> anyhow::Result<Name> {
-        answer(self.send(|reply| Event::Command(command, reply))).await
+        let file = |control: &Control| Change::overrides(state_dir(control), control.overrides());
+        let next = |current: &Control| {
+            file(&current.commanded(&command, Instant::now()).map_err(|why| anyhow!(why))?.0)
+        };
+        self.save_and_send(next, |reply| Event::Command(command.clone(), reply), file).await
     }
 
     /// Returns once the routes have changed, and routers have had time to act on a withdrawal.
     pub async fn set_withdrawn(&self, withdrawn: bool) -> anyhow::Result<()> {
-        answer(self.send(|reply| Event::Withdrawn(withdrawn, reply))).await?;
+        let event = |reply| Event::Withdrawn(withdrawn, reply);
+        let file = |to| move |control: &Control| Ok(Change::withdrawn(state_dir(control), to));
+        match &self.view().announcements {
+            Some(now) => self.save_and_send(file(withdrawn), event, file(now.withdrawn)).await?,
+            // The control plane refuses it, and says why.
+            None => answer(self.send(event)).await?,
+        }
         if withdrawn {
             tokio::time::sleep(self.view().snapshot.config.fleet.withdraw_delay).await;
         }
@@ -182,16 +203,51 @@ impl Handle {
 
     /// Works on a copy of the control plane, which carries on meanwhile.
     pub async fn plan(&self, source: Source) -> anyhow::Result<Plan> {
-        let Loaded { config, answers, .. } = self.load(|| Ok(source)).await?;
+        let _alone = self.reading.lock().await;
+        let Loaded { config, answers, .. } = self.load(source).await?;
         let refusal = self.check_reload(&config).err();
-        let current: Box<Control> = answer(self.send(Event::Inspect)).await?;
+        let current = self.inspect().await?;
         let compare = move || {
             let now = Instant::now();
             current.reloaded(config, answers, now).map(|next| current.plan(next, now))
         };
-        let mut plan = spawn_blocking(compare).await?.map_err(|why| anyhow!(why))?;
+        let mut plan = block_in_place(compare).map_err(|why| anyhow!(why))?;
         plan.warnings.extend(refusal.map(|why| format!("a reload would be refused: {why}")));
         Ok(plan)
+    }
+
+    /// A copy of the control plane, once it has dealt with every earlier event.
+    async fn inspect(&self) -> anyhow::Result<Box<Control>> {
+        answer(self.send(Event::Inspect)).await
+    }
+
+    /// Saves `change` before sending `event`, and saves `undo` if the control plane refuses that.
+    async fn save_and_send<T>(
+        &self,
+        change: impl FnOnce(&Control) -> anyhow::Result<Change>,
+        event: impl FnOnce(Reply<T>) -> Event,
+        undo: impl FnOnce(&Control) -> anyhow::Result<Change>,
+    ) -> anyhow::Result<T> {
+        ensure!(!self.view().stopping, "the balancer is shutting down");
+        let saving = self.save(change).await?;
+        let reply = self.send(event);
+        drop(saving);
+        let outcome = answer(reply).await;
+        if outcome.is_err() {
+            drop(self.save(undo).await?);
+        }
+        outcome
+    }
+
+    /// Waits for the disk here, so that the control plane's thread does not have to.
+    async fn save(
+        &self,
+        change: impl FnOnce(&Control) -> anyhow::Result<Change>,
+    ) -> anyhow::Result<MutexGuard<'static, ()>> {
+        let saving = SAVING.lock().await;
+        let current = self.inspect().await?;
+        block_in_place(|| change(&current)?.write_ahead())?;
+        Ok(saving)
     }
 
     fn send<T>(
@@ -203,6 +259,21 @@ impl Handle {
         drop(self.events.send(event(reply)));
         answer
     }
+}
+
+fn state_dir(control: &Control) -> &Path {
+    &control.snapshot().config.admin.state_dir
+}
+
+fn read(path: &Path) -> anyhow::Result<Source> {
+    let size = path.metadata().map_or(0, |file| file.len().min(limits::FILE_BYTES));
+    footprint::ensure_fits("reading this config", 2 * size, Room::own)?;
+    Source::read(path)
+}
+
+fn parse(source: &Source) -> anyhow::Result<Config> {
+    footprint::ensure_fits("reading this config", footprint::of_parsing(&source.text), Room::own)?;
+    source.check()
 }
 
 async fn answer<T>(answer: oneshot::Receiver<anyhow::Result<T>>) -> anyhow::Result<T> {

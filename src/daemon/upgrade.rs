@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use sd_notify::NotifyState;
 use serde::{Deserialize, Serialize};
-use std::{collections::VecDeque, io, sync::Arc, time::Instant};
+use std::{collections::VecDeque, io, os::fd::AsFd, sync::Arc, time::Instant};
 
 /// What a successor must know before it builds its tables.
 #[derive(Serialize, Deserialize)]
@@ -62,7 +62,8 @@ impl Daemon {
 
     fn give_all(&self, successor: &mut Successor) -> anyhow::Result<()> {
         let (proxy, channel) = (&self.handle.planes.proxy, &successor.channel);
-        let (admin, sockets) = self.listeners.save();
+        let (admin, sockets) = self.listeners.save()?;
+        let sockets: Vec<_> = sockets.iter().map(AsFd::as_fd).collect();
         let memory = self.control.memory(Instant::now());
         let estate =
             Estate { memory, ready: self.view.ready, history: self.view.history.clone(), admin };

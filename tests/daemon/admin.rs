@@ -9,8 +9,8 @@ use std::{
 };
 
 fn request(mut stream: impl Read + Write, line: &str, body: &str) -> String {
-    let length = body.len();
-    write!(stream, "{line} HTTP/1.1\r\nhost: x\r\ncontent-length: {length}\r\n\r\n").unwrap();
+    let head = format!("{line} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}", body.len());
+    write!(stream, "{head}\r\n\r\n").unwrap();
     // The server may refuse, and hang up, before all of it is sent.
     let _ = stream.write_all(body.as_bytes());
     let mut reply = Vec::new();
@@ -47,6 +47,60 @@ fn only_the_control_socket_changes_anything_and_only_its_owner_can_open_it() {
     assert_eq!(answering(listen), "a b");
     assert_has(&socket("POST /v1/backend", drain), r#""drained":true"#);
     assert_eq!(answering(listen), "b");
+}
+
+/// The status of a request for /v1/status with these header lines.
+fn status_with(host: &Host, address: SocketAddr, headers: &str) -> String {
+    let mut stream = host.connect(address).unwrap();
+    write!(stream, "GET /v1/status HTTP/1.0\r\n{headers}\r\n").unwrap();
+    io::read_to_string(stream).unwrap().split(' ').nth(1).unwrap().into()
+}
+
+#[test]
+fn a_loopback_admin_address_refuses_a_foreign_host_header() {
+    let a = Backend::local("a");
+    let balancer = Balancer::start(MAGLEV, &web(free_address(), &[&a], ""));
+    let status = |headers: &str| status_with(&Host::local(), balancer.http(), headers);
+    assert_eq!(status(""), "200");
+    for name in ["localhost", "LocalHost.:1", "lb.localhost", "127.0.0.1:9", "[::1]:9", "10.0.0.1"]
+    {
+        assert_eq!(status(&format!("Host: {name}\r\n")), "200", "{name}");
+    }
+    for name in ["a.example", "localhost.example:80", "127.0.0.1.example", "notlocalhost", "a b"] {
+        assert_eq!(status(&format!("Host: {name}\r\n")), "403", "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_wildcard_admin_address_answers_to_any_name_and_ipv6_loopback_does_not() {
+    let file = service("web", free_address(), &[format!("\"{}\"", free_address())], "");
+    for (bound, status) in [("0.0.0.0:9900", "200"), ("[::]:9900", "200"), ("[::1]:9900", "403")] {
+        let (host, bound) = (Host::namespace(), bound.parse().unwrap());
+        let mut balancer = Balancer::spawn_at(&host, bound, MAGLEV, &file);
+        balancer.wait_until_ready();
+        assert_eq!(status_with(&host, bound, "Host: maglev:9900\r\n"), status, "{bound}");
+    }
+}
+
+/// On the control socket, where a stalled reader's time does not run out during the test.
+#[test]
+fn readers_that_stall_do_not_hold_up_a_scrape() {
+    let backends: Vec<_> = (1..=1000).map(|port| format!("\"127.0.0.2:{port}\"")).collect();
+    let balancer = Balancer::start(MAGLEV, &service("web", free_address(), &backends, UNCHECKED));
+    let begin_scrape = |_| {
+        let mut stream = UnixStream::connect(balancer.folder().join("control.sock")).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_exact(&mut [0]).expect("a reply begins");
+        stream
+    };
+    for stream in Vec::from_iter((0..12).map(begin_scrape)) {
+        let reply = io::read_to_string(stream).unwrap();
+        let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+        assert_has(head, &format!("content-length: {}\r", body.len()));
+        assert!(body.len() > 512 << 10, "a socket's buffer would hold it");
+    }
 }
 
 #[test]

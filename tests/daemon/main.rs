@@ -5,10 +5,12 @@ mod checks;
 mod commands;
 mod disturbances;
 mod examples;
+mod memory;
 mod names;
 mod readiness;
 mod reloads;
 mod running;
+mod socket;
 mod supervised;
 
 use maglev_lb::admin::{BackendStatus, Client, ServiceStatus, State};

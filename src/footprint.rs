@@ -1,0 +1,112 @@
+//! How much memory a config would take, so that one which does not fit is refused before it is
+//! built. An allocation that fails, or the kernel's out-of-memory killer, would end the process.
+//!
+//! The estimates are meant to be somewhat high.
+
+use crate::{
+    config::{Algorithm, Config, Forward, Service},
+    sys::memory::Room,
+};
+use anyhow::ensure;
+use std::collections::{HashMap, HashSet};
+
+const MIB: u64 = 1 << 20;
+
+/// Work that needs no more than this is never refused, so that a balancer which is short of memory
+/// can still have a backend drained or replaced.
+pub const SMALL: u64 = 4 * MIB;
+
+/// A pool's table, and the one that stands in for it while some of its backends do not serve.
+const TABLE_PER_SLOT: u64 = 4;
+/// What one thread needs while it builds a table or compares two.
+const SCRATCH_PER_SLOT: u64 = 12;
+const PER_RING_POINT: u64 = 16;
+/// Its state in the control plane and in a data plane, and the task that checks it.
+const PER_BACKEND: u64 = 4096;
+/// The kernel's copy of a table, with its history or its chains.
+const KERNEL_PER_SLOT: u64 = 20;
+/// For each of the `flows` under `[packet]`.
+const NAT_PER_FLOW: u64 = 120;
+const DIRECT_PER_FLOW: u64 = 32;
+
+/// Fails if `bytes` more do not fit in `room`, which is only read for work that is not small.
+pub fn ensure_fits(what: &str, bytes: u64, room: fn() -> Option<Room>) -> anyhow::Result<()> {
+    let Some(Room { free, limit }) = (bytes > SMALL).then(room).flatten() else { return Ok(()) };
+    ensure!(
+        bytes <= free,
+        "{what} needs about {} MiB more memory, and {limit} leaves {} MiB: allow the balancer more \
+         memory, or use fewer services and backends or a smaller `table_size`",
+        bytes.div_ceil(MIB),
+        free / MIB
+    );
+    Ok(())
+}
+
+/// What reading `text` as a config takes. Each value and each table costs far more than its text.
+pub fn of_parsing(text: &str) -> u64 {
+    let items = text.bytes().filter(|byte| b",=[{".contains(byte)).count() as u64;
+    text.len() as u64 * 16 + items * 512
+}
+
+/// What `next` takes beside `current`, which stays in memory until `next` is live.
+pub fn of_change(current: &Config, next: &Config) -> u64 {
+    in_process(current, next) + in_kernel(current, next)
+}
+
+/// What a successor takes. It shares the kernel's tables with this process, and nothing else.
+pub fn of_upgrade(current: &Config, next: &Config) -> u64 {
+    in_process(&Config::default(), next) + in_kernel(current, next)
+}
+
+fn in_process(current: &Config, next: &Config) -> u64 {
+    // Services that agree in all of this share their tables.
+    let pool = |service: &Service| {
+        let members = service.backends.iter().map(|b| (b.name.clone(), b.target.clone(), b.weight));
+        (service.algorithm as u8, slots(service), service.points, Vec::from_iter(members))
+    };
+    let mut seen = HashSet::new();
+    let (mut kept, mut scratch) = (0, Vec::new());
+    for (old, new) in changed(current, next) {
+        kept += new.backends.len() as u64 * PER_BACKEND;
+        let key = pool(new);
+        if old.is_some_and(|old| pool(old) == key) || !seen.insert(key) {
+            continue;
+        }
+        let weights: u64 = new.backends.iter().map(|backend| u64::from(backend.weight)).sum();
+        let (table, ring) =
+            (slots(new) * TABLE_PER_SLOT, weights * u64::from(new.points) * PER_RING_POINT);
+        kept += if new.algorithm == Algorithm::Nginx { ring } else { table };
+        let has_ring = matches!(new.algorithm, Algorithm::Ring | Algorithm::Nginx);
+        scratch.push(slots(new) * SCRATCH_PER_SLOT + if has_ring { ring } else { 0 });
+    }
+    scratch.sort_unstable();
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    kept + scratch.iter().rev().take(threads).sum::<u64>()
+}
+
+fn in_kernel(current: &Config, next: &Config) -> u64 {
+    let services = changed(current, next).map(|(_, new)| new).filter(|s| s.forward.is_packet());
+    let tables: u64 = services.map(|service| slots(service) * KERNEL_PER_SLOT).sum();
+    tables + flow_tables(next).saturating_sub(flow_tables(current))
+}
+
+fn flow_tables(config: &Config) -> u64 {
+    let nat = config.services.iter().any(|service| service.forward == Forward::Nat);
+    let direct = config.services.iter().any(|service| service.uses_flow_table());
+    let per_flow = u64::from(nat) * NAT_PER_FLOW + u64::from(direct) * DIRECT_PER_FLOW;
+    u64::from(config.packet.flows) * per_flow
+}
+
+/// The services of `next` that are new or different, each after the one that it replaces.
+fn changed<'a>(
+    current: &'a Config,
+    next: &'a Config,
+) -> impl Iterator<Item = (Option<&'a Service>, &'a Service)> {
+    let by_name: HashMap<_, _> = current.services.iter().map(|old| (&old.name, &**old)).collect();
+    let pairs = next.services.iter().map(move |new| (by_name.get(&new.name).copied(), &**new));
+    pairs.filter(|&(old, new)| old != Some(new))
+}
+
+fn slots(service: &Service) -> u64 {
+    service.table_size.get().into()
+}
