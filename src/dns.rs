@@ -1,39 +1,59 @@
-//! Looks up backends' DNS names, and says when to ask again.
+//! Looks up backends' DNS names, and asks again when their TTLs end.
+//!
+//! Unless the config names its own servers, the addresses come from the host's resolver, so they
+//! are those that every other program gets. That gives no TTL, so the name servers are asked too.
+
+mod records;
+mod stored;
+
+pub use stored::Stored;
 
 use crate::{config::Name, control::Answer};
-use hickory_resolver::{
-    Resolver, TokioResolver,
-    config::{NameServerConfig, ResolverConfig},
-    lookup::Lookup,
-    net::{NetError, runtime::TokioRuntimeProvider},
-    proto::rr::RecordType,
-};
 use std::{
     collections::BTreeSet,
-    net::{IpAddr, SocketAddr},
-    time::{Duration, Instant},
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    thread,
+    time::Duration,
 };
-use tokio::{sync::Semaphore, task::JoinSet};
+use tokio::{
+    sync::{Semaphore, oneshot},
+    task::JoinSet,
+    time::sleep,
+};
 
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
 const LONGEST_TTL: Duration = Duration::from_mins(5);
+/// For addresses that did not come from a name server.
+const UNKNOWN_TTL: Duration = Duration::from_secs(5);
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
-const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Keeps a config with thousands of names from flooding the name servers.
 static IN_FLIGHT: Semaphore = Semaphore::const_new(128);
 
-/// Asks `servers`, or else the host's own, for both families. Returns how long the answer holds.
-pub async fn resolve(host: &str, servers: &[SocketAddr]) -> (Answer, Duration) {
-    let _permit = IN_FLIGHT.acquire().await;
-    let results = match resolver(servers) {
-        Ok(resolver) => query(&resolver, host).await,
-        Err(error) => [Err(error.clone()), Err(error)],
-    };
-    let expiry = results.iter().flatten().map(Lookup::valid_until).min();
-    let ttl = expiry.map_or(AFTER_FAILURE, |expiry| expiry - Instant::now());
-    let [v4, v6] = results.map(addresses);
-    (Answer { v4, v6 }, ttl.clamp(SHORTEST_TTL, LONGEST_TTL))
+/// Looks `host` up at once, and again whenever the answer runs out, for ever.
+pub async fn follow(host: &str, servers: &[SocketAddr], stored: &Stored, report: impl Fn(Answer)) {
+    let mut saved = stored.load(host).await;
+    let mut is_first = true;
+    loop {
+        let permit = IN_FLIGHT.acquire().await;
+        let (mut answer, mut ttl) = resolve(host, servers).await;
+        let is_good = answer.failure().is_none();
+        if std::mem::take(&mut is_first) {
+            // A start does not wait for the TTL, and does without DNS if it must.
+            report(if is_good || saved.is_empty() { answer.clone() } else { Answer::of(&saved) });
+        }
+        if is_good && servers.is_empty() {
+            ttl = compare(&mut answer, records::ask(host, servers).await);
+        }
+        drop(permit);
+        let addresses = answer.addresses();
+        report(answer);
+        if is_good && addresses != saved {
+            stored.save(host, &addresses).await;
+            saved = addresses;
+        }
+        sleep(ttl.clamp(SHORTEST_TTL, LONGEST_TTL)).await;
+    }
 }
 
 /// Looks up each of `hosts` once, all at the same time.
@@ -41,6 +61,7 @@ pub async fn resolve_all(hosts: BTreeSet<&Name>, servers: &[SocketAddr]) -> Vec<
     let lookups = hosts.into_iter().map(|host| {
         let (host, servers) = (host.clone(), servers.to_vec());
         async move {
+            let _permit = IN_FLIGHT.acquire().await;
             let (answer, _) = resolve(&host, &servers).await;
             (host, answer)
         }
@@ -49,49 +70,58 @@ pub async fn resolve_all(hosts: BTreeSet<&Name>, servers: &[SocketAddr]) -> Vec<
     lookups.join_all().await
 }
 
-/// Made anew for each lookup, which follows edits to /etc/resolv.conf and /etc/hosts.
-fn resolver(servers: &[SocketAddr]) -> Result<TokioResolver, NetError> {
-    let server = |address: &SocketAddr| {
-        let mut server = NameServerConfig::udp_and_tcp(address.ip());
-        server.connections.iter_mut().for_each(|connection| connection.port = address.port());
-        server
-    };
-    let mut builder = if servers.is_empty() {
-        Resolver::builder_tokio()?
-    } else {
-        let config = ResolverConfig::from_name_servers(servers.iter().map(server).collect());
-        Resolver::builder_with_config(config, TokioRuntimeProvider::default())
-    };
-    let options = builder.options_mut();
-    (options.timeout, options.attempts, options.cache_size) = (QUERY_TIMEOUT, 1, 0);
-    builder.build()
+/// Asks `servers`, or else the host's resolver. Returns when to ask again, if nothing more is learnt.
+async fn resolve(host: &str, servers: &[SocketAddr]) -> (Answer, Duration) {
+    if !servers.is_empty() {
+        return records::ask(host, servers).await;
+    }
+    match getaddrinfo(host.into()).await {
+        Ok(addresses) => (Answer::of(&addresses), UNKNOWN_TTL),
+        Err(why) => (Answer { v4: Err(why.clone()), v6: Err(why) }, AFTER_FAILURE),
+    }
 }
 
-async fn query(resolver: &TokioResolver, host: &str) -> [Result<Lookup, NetError>; 2] {
-    let types = [RecordType::A, RecordType::AAAA];
-    let (v4, v6) = tokio::join!(resolver.lookup(host, types[0]), resolver.lookup(host, types[1]));
-    let mut results = [v4, v6];
-    // A family with no answer goes on down the search list, and reports only how the last name
-    // fared. The name that the other family found says whether it truly has no records.
-    let found = results.iter().flatten().next().map(|lookup| lookup.query().name().clone());
-    for (result, record_type) in results.iter_mut().zip(types) {
-        if let (Err(error), Some(name)) = (&result, &found)
-            && error.is_no_records_found()
-        {
-            *result = resolver.lookup(name.clone(), record_type).await;
+/// The call cannot be cancelled, so it has a thread that an exit does not wait for.
+async fn getaddrinfo(host: String) -> Result<BTreeSet<IpAddr>, String> {
+    let (sender, result) = oneshot::channel();
+    let call = move || drop(sender.send((host, 0).to_socket_addrs()));
+    let started = thread::Builder::new().name("maglev-resolver".into()).spawn(call);
+    started.map_err(|error| error.to_string())?;
+    match result.await.map_err(|error| error.to_string())? {
+        Ok(found) => Ok(found.map(|address| address.ip().to_canonical()).collect()),
+        Err(error) => {
+            let text = error.to_string();
+            Err(text.trim_start_matches("failed to lookup address information: ").into())
         }
     }
-    results
 }
 
-fn addresses(result: Result<Lookup, NetError>) -> Result<Vec<IpAddr>, String> {
-    match result {
-        Ok(lookup) => {
-            let addresses = lookup.answers().iter().filter_map(|record| record.data.ip_addr());
-            Ok(addresses.map(|ip| ip.to_canonical()).collect())
+/// Holds the host's `answer` against the name servers' records. Returns how long it is good for.
+fn compare(answer: &mut Answer, (records, ttl): (Answer, Duration)) -> Duration {
+    let (ours, theirs) = (answer.addresses(), records.addresses());
+    if !ours.is_disjoint(&theirs) {
+        // The host's resolver leaves out a family whose query failed, and does not say so.
+        for (family, records) in [(&mut answer.v4, records.v4), (&mut answer.v6, records.v6)] {
+            if *family == Ok(Vec::new()) && records != *family {
+                *family = Err("the host's resolver left a family out".into());
+            }
         }
-        Err(error) if error.is_nx_domain() => Err("no such name".into()),
-        Err(error) if error.is_no_records_found() => Ok(Vec::new()),
-        Err(error) => Err(error.to_string()),
+    }
+    if ours == theirs { ttl } else { ttl.min(UNKNOWN_TTL) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_give_their_ttl_only_to_the_same_addresses_and_expose_a_failed_family() {
+        let answer = |ip: &str| Answer::of(&[ip.parse().unwrap()].into());
+        let (mut ours, minute) = (answer("10.0.0.1"), Duration::from_mins(1));
+        assert_eq!(compare(&mut ours, (answer("10.0.0.1"), minute)), minute);
+        assert_eq!(compare(&mut ours, (answer("fd00::1"), minute)), UNKNOWN_TTL);
+        assert_eq!(ours.v6, Ok(Vec::new()));
+        compare(&mut ours, (Answer { v6: Err("timed out".into()), ..answer("10.0.0.1") }, minute));
+        assert!(ours.v6.is_err());
     }
 }

@@ -2,7 +2,10 @@
 
 use crate::config::Name;
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 pub type Lookups = BTreeMap<Name, Lookup>;
 
@@ -14,6 +17,15 @@ pub struct Answer {
 }
 
 impl Answer {
+    pub fn of(addresses: &BTreeSet<IpAddr>) -> Self {
+        let (v4, v6) = addresses.iter().copied().partition(IpAddr::is_ipv4);
+        Self { v4: Ok(v4), v6: Ok(v6) }
+    }
+
+    pub fn addresses(&self) -> BTreeSet<IpAddr> {
+        [&self.v4, &self.v6].into_iter().flatten().flatten().copied().collect()
+    }
+
     /// Why it gives no address, if it gives none.
     pub fn failure(&self) -> Option<&str> {
         let families = [&self.v4, &self.v6];

@@ -5,7 +5,7 @@ use crate::config::Name;
 use serde::{Deserialize, Serialize};
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -70,8 +70,7 @@ impl Control {
     /// Takes over what a predecessor knew. Call it before the first `publish`.
     pub fn recall(&mut self, mut memory: Memory, now: Instant) {
         for (host, lookup) in memory.lookups.into_iter().filter(|(_, l)| !l.addresses.is_empty()) {
-            let (v4, v6) = lookup.addresses.into_iter().partition(IpAddr::is_ipv4);
-            self.resolved(&host, Answer { v4: Ok(v4), v6: Ok(v6) }, now);
+            self.resolved(&host, Answer::of(&lookup.addresses.into_iter().collect()), now);
         }
         for service in &mut self.services {
             let Some(known) = memory.services.remove(&service.config.name) else { continue };

@@ -9,7 +9,7 @@ use crate::{
     health::Prober,
 };
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     hash::Hash,
     net::SocketAddr,
     sync::{Arc, mpsc::Sender},
@@ -25,6 +25,8 @@ pub struct Work {
     prober: Arc<Prober>,
     probes: Tasks<ProbeId>,
     lookups: Tasks<(Name, Vec<SocketAddr>)>,
+    /// The names whose addresses the state folder was last told to keep.
+    stored_hosts: Option<HashSet<Name>>,
     version: u64,
     /// When [`Self::poll`] is next due.
     pub poll_at: Instant,
@@ -33,7 +35,8 @@ pub struct Work {
 impl Work {
     pub fn new(runtime: Runtime, events: Sender<Event>, prober: Arc<Prober>) -> Self {
         let (probes, lookups) = (Tasks(HashMap::new()), Tasks(HashMap::new()));
-        Self { runtime, events, prober, probes, lookups, version: 0, poll_at: Instant::now() }
+        let (stored_hosts, poll_at) = (None, Instant::now());
+        Self { runtime, events, prober, probes, lookups, stored_hosts, version: 0, poll_at }
     }
 
     /// Tells the control plane which removed backends are still in use, if that is due.
@@ -68,18 +71,21 @@ impl Work {
             return false;
         }
         self.keep_probes(control.probes());
-        let servers = &control.snapshot().config.name_servers;
-        let hosts = control.hosts().map(|host| ((host.clone(), servers.clone()), ()));
+        let config = &control.snapshot().config;
+        let stored = dns::Stored::new(&config.admin.state_dir);
+        let hosts = control.hosts().map(|host| ((host.clone(), config.name_servers.clone()), ()));
         self.lookups.keep(hosts, |key, ()| {
             let ((host, servers), events) = (key.clone(), self.events.clone());
+            let stored = stored.clone();
             self.runtime.spawn(async move {
-                loop {
-                    let (answer, ttl) = dns::resolve(&host, &servers).await;
-                    drop(events.send(Event::Resolved(host.clone(), answer)));
-                    tokio::time::sleep(ttl).await;
-                }
+                let report = |answer| drop(events.send(Event::Resolved(host.clone(), answer)));
+                dns::follow(&host, &servers, &stored, report).await;
             })
         });
+        let hosts: HashSet<_> = control.hosts().cloned().collect();
+        if self.stored_hosts.replace(hosts.clone()).as_ref() != Some(&hosts) {
+            self.runtime.spawn_blocking(move || stored.keep_only(&hosts));
+        }
         true
     }
 }
