@@ -1,6 +1,11 @@
 //! What probes, the proxy and the commands all need of the host's sockets.
 
-use crate::config::Protocol;
+use crate::{config::Protocol, kernel::Netlink};
+use ipnet::IpNet;
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    address::{AddressAttribute, AddressMessage},
+};
 use socket2::{Domain, Socket, Type};
 use std::{
     io,
@@ -18,6 +23,28 @@ pub fn source_towards(peer: SocketAddr) -> io::Result<IpAddr> {
     let socket = UdpSocket::from(socket(peer, Protocol::Udp)?);
     socket.connect(peer)?;
     Ok(socket.local_addr()?.ip())
+}
+
+/// The addresses that this host has, sorted.
+pub fn own_addresses() -> io::Result<Vec<IpNet>> {
+    const LOOPBACK: u32 = 1;
+    let read = |message| {
+        let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else {
+            return None;
+        };
+        // On a point-to-point link, `Address` is the peer's, and `Local` comes after it.
+        let ip = attributes.iter().rev().find_map(|attribute| match attribute {
+            AddressAttribute::Local(ip) | AddressAttribute::Address(ip) => Some(*ip),
+            _ => None,
+        })?;
+        // The host has the whole of an IPv4 network that is on its loopback interface.
+        let is_whole = header.index == LOOPBACK && ip.is_ipv4();
+        if is_whole { IpNet::new(ip, header.prefix_len).ok() } else { Some(ip.into()) }
+    };
+    let messages = Netlink::open()?.dump(Message::GetAddress(AddressMessage::default()))?;
+    let mut addresses: Vec<_> = messages.into_iter().filter_map(read).collect();
+    addresses.sort_unstable();
+    Ok(addresses)
 }
 
 /// Something that this host has run out of. No backend is to blame for one.

@@ -2,14 +2,14 @@
 
 use super::output::count;
 use crate::{
-    config::{Admin, Config, Protocol, Service},
-    control::Control,
+    config::{Admin, Config, Name, Protocol, Service},
+    control::{Answer, Control, Overrides},
     daemon::state,
     dns,
     fleet::routes,
     kernel, net,
 };
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use rustix::fs::{Access, access};
 use std::{
     collections::BTreeSet,
@@ -43,6 +43,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     let services = count(config.services.len(), "service");
     let backends = count(config.services.iter().map(|s| s.backends.len()).sum(), "backend");
+    // Some loops between services are the same on every host.
+    Control::new(config.clone(), Overrides::default(), Instant::now())
+        .map_err(|why| anyhow!(why))?;
     writeln!(out, "{} is valid: {services}, {backends}", args.config.display())?;
     if args.file_only {
         return Ok(());
@@ -77,7 +80,8 @@ fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
         }
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    for (host, answer) in runtime.block_on(dns::resolve_all(config.hosts(), &config.name_servers)) {
+    let answers = runtime.block_on(dns::resolve_all(config.hosts(), &config.name_servers));
+    for (host, answer) in &answers {
         let problem = |why| format!("cannot resolve {host}: {why}: mend the name, or [dns]");
         problems.extend(answer.failure().map(problem));
     }
@@ -92,12 +96,29 @@ fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
     }
     problems.extend(path_problems(config));
     match state::load(&config.admin.state_dir) {
-        Ok(overrides) => {
-            problems.extend(Control::new(config.clone(), overrides, Instant::now()).err())
-        }
+        Ok(overrides) => problems.extend(roster_problems(config, overrides, answers)),
         Err(error) => problems.push(format!("{error:#}")),
     }
     Ok(problems)
+}
+
+/// Overrides that do not fit, and backends that are this balancer's own listeners.
+fn roster_problems(
+    config: &Config,
+    overrides: Overrides,
+    answers: Vec<(Name, Answer)>,
+) -> Vec<String> {
+    let now = Instant::now();
+    let mut control = match Control::new(config.clone(), overrides, now) {
+        Ok(control) => control,
+        Err(why) => return vec![why],
+    };
+    answers.into_iter().for_each(|(host, answer)| control.resolved(&host, answer, now));
+    match net::own_addresses() {
+        Ok(addresses) => control.set_own_addresses(addresses, now),
+        Err(error) => return vec![format!("cannot read this host's addresses: {error}")],
+    }
+    control.loop_warnings().collect()
 }
 
 /// The places that the balancer writes to. It makes any folder but the access log's.

@@ -2,6 +2,7 @@
 
 mod failures;
 mod lookup;
+mod loops;
 mod memory;
 mod overrides;
 mod plan;
@@ -24,12 +25,14 @@ use crate::{
     plane::{Connect, RemovedBackend},
     snapshot::{self, Shift, Snapshot, Tables},
 };
+use ipnet::IpNet;
 use lookup::{Lookup, Lookups};
 use probes::{News, Probes, Verdict};
 use rayon::prelude::*;
+use roster::Entry;
 use service::Service;
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     mem,
     sync::Arc,
     time::{Duration, Instant},
@@ -52,6 +55,8 @@ pub struct Control {
     by_name: HashMap<Name, usize>,
     probes: Probes,
     lookups: Lookups,
+    /// The addresses of this host, on which a wildcard listener takes traffic.
+    own_addresses: Vec<IpNet>,
     tables: Tables,
     snapshot: Arc<Snapshot>,
     /// Whether rosters changed since the probes were assigned to their services.
@@ -93,24 +98,56 @@ impl Control {
                 .push(before.remove(&config.name).unwrap_or_else(|| Service::new(config.clone())));
         }
         next.by_name = config.services.iter().map(|s| s.name.clone()).zip(0..).collect();
+        let mut in_service = Vec::new();
         for (index, config) in config.services.iter().enumerate() {
             let service = &mut next.services[index];
             if service.published.is_some() && service.config == *config {
                 continue;
             }
-            let had_backends = !service.members.is_empty();
+            in_service.extend((!service.members.is_empty()).then_some(index));
             service.config = config.clone();
             next.enrol(index, now)?;
-            let Service { members, roster, .. } = &next.services[index];
-            if let Some(why) =
-                roster.warnings.first().filter(|_| had_backends && members.is_empty())
-            {
+        }
+        next.config = Arc::new(config);
+        next.assign(now);
+        next.check_loops()?;
+        for Service { config, members, roster, .. } in in_service.iter().map(|&i| &next.services[i])
+        {
+            if let Some(why) = roster.warnings.first().filter(|_| members.is_empty()) {
                 return Err(format!("service {:?} would have no backends: {why}", config.name));
             }
         }
-        next.config = Arc::new(config);
-        next.assign();
         Ok(next)
+    }
+
+    /// Takes the addresses that this host has now. A backend that has become one of this
+    /// balancer's own listeners is left out, if flows would loop.
+    pub fn set_own_addresses(&mut self, addresses: Vec<IpNet>, now: Instant) {
+        self.reassign |= mem::replace(&mut self.own_addresses, addresses) != self.own_addresses;
+        if self.reassign {
+            self.assign(now);
+        }
+    }
+
+    /// Fails if a backend that the file lists by address would make flows loop.
+    pub fn check_loops(&self) -> Result<(), String> {
+        let mut listed =
+            self.loops().filter(|(entry, _)| !entry.by_command && !entry.is_from_dns());
+        listed.next().map_or(Ok(()), |(_, why)| Err(why))
+    }
+
+    /// Why each backend that would make flows loop is left out.
+    pub fn loop_warnings(&self) -> impl Iterator<Item = String> {
+        self.loops().map(|(_, why)| why)
+    }
+
+    fn loops(&self) -> impl Iterator<Item = (&Entry, String)> {
+        self.services.iter().filter(|service| !service.loops.is_empty()).flat_map(|service| {
+            service.roster.entries.iter().filter_map(|entry| {
+                let why = service.loops.get(&entry.backend.target.address()?)?;
+                Some((entry, format!("service {:?}: {why}", service.config.name)))
+            })
+        })
     }
 
     /// This state after an operator's command, and the name of the backend concerned.
@@ -130,8 +167,10 @@ impl Control {
             overrides.apply(command, &service.config, &service.roster)?
         };
         index.map_or(Ok(()), |index| next.enrol(index, now))?;
-        next.assign();
-        Ok((next, name))
+        next.assign(now);
+        let known: HashSet<_> = self.loop_warnings().collect();
+        let new_loop = next.loop_warnings().find(|why| !known.contains(why));
+        new_loop.map_or(Ok((next, name)), Err)
     }
 
     /// Takes one result of a probe.
@@ -219,7 +258,7 @@ impl Control {
     /// The next snapshot, if anything that it holds has changed.
     pub fn publish(&mut self, now: Instant) -> Option<Arc<Snapshot>> {
         if self.reassign {
-            self.assign();
+            self.assign(now);
         }
         let (mut drafts, mut selections) = (Vec::new(), Vec::new());
         for service in self.services.iter_mut().filter(|s| s.due.is_some_and(|due| due <= now)) {
@@ -312,8 +351,9 @@ impl Control {
         let service = &mut self.services[index];
         let about = |text: &String| format!("service {:?}: {text}", service.config.name);
         let overrides = self.overrides.of(&service.config.name);
-        let roster = Roster::new(&service.config, overrides, &self.lookups)
+        let mut roster = Roster::new(&service.config, overrides, &self.lookups)
             .map_err(|why| about(&format!("with its overrides, {why}")))?;
+        roster.leave_out(&service.loops);
         let new = roster.warnings.iter().filter(|text| !service.roster.warnings.contains(text));
         self.notices.extend(new.map(|text| Notice { warning: true, text: about(text) }));
         service.enrol(roster, &mut self.probes, now);
@@ -324,8 +364,15 @@ impl Control {
         Ok(())
     }
 
-    /// Keeps just the probes and lookups that some service needs.
-    fn assign(&mut self) {
+    /// Leaves out the backends that would loop, and keeps just the probes and lookups that some
+    /// service needs.
+    fn assign(&mut self, now: Instant) {
+        let loops = loops::find(&self.services, &self.own_addresses);
+        for (index, loops) in loops.into_iter().enumerate() {
+            if mem::replace(&mut self.services[index].loops, loops) != self.services[index].loops {
+                self.enrol(index, now).expect("the same roster was accepted before");
+            }
+        }
         let services = self.services.iter().enumerate();
         self.probes.assign(
             services.flat_map(|(index, service)| service.probes().map(move |id| (index, id))),

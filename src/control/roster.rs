@@ -1,6 +1,6 @@
 //! Who a service's backends are: the file's, as changed by commands, with DNS names expanded.
 
-use super::{lookup::Lookups, overrides::Override};
+use super::{lookup::Lookups, loops::Loops, overrides::Override};
 use crate::config::{self, Backend, Name, Target};
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -16,6 +16,8 @@ pub struct Entry {
     pub drained: bool,
     pub removed: bool,
     pub by_command: bool,
+    /// It is left out, since it would send flows back to this service.
+    pub loops: bool,
     /// The name under which its override is filed, if it has one.
     pub overridden_as: Option<Name>,
     /// The index of the DNS name's entry that it came from.
@@ -31,6 +33,7 @@ impl Entry {
             drained: false,
             removed: false,
             by_command: false,
+            loops: false,
             overridden_as: None,
             source: None,
         }
@@ -38,7 +41,11 @@ impl Entry {
 
     /// Its address, if it belongs in the service's table.
     pub fn member(&self) -> Option<SocketAddr> {
-        self.backend.target.address().filter(|_| !self.removed)
+        self.backend.target.address().filter(|_| !self.removed && !self.loops)
+    }
+
+    pub fn is_from_dns(&self) -> bool {
+        self.source.is_some()
     }
 }
 
@@ -78,6 +85,16 @@ impl Roster {
             draft.expand(index, lookups);
         }
         Ok(draft.roster)
+    }
+
+    pub(super) fn leave_out(&mut self, loops: &Loops) {
+        for entry in self.entries.iter_mut().filter(|_| !loops.is_empty()) {
+            let Some(why) = entry.member().and_then(|address| loops.get(&address)) else {
+                continue;
+            };
+            entry.loops = true;
+            self.warnings.push(format!("{:?} is left out: {why}", entry.backend.name));
+        }
     }
 
     /// The entry with this name, or else at this address.

@@ -3,6 +3,7 @@
 use super::{
     failures::Failures,
     lookup::{Lookup, Lookups},
+    loops::Loops,
     probes::{Probe, ProbeId, Probes, Verdict},
     removed::Removed,
     roster::Roster,
@@ -38,6 +39,7 @@ pub(super) struct Service {
     pub members: Vec<Member>,
     by_address: HashMap<SocketAddr, usize>,
     pub removed: BTreeMap<SocketAddr, Removed>,
+    pub loops: Loops,
     /// Its first lookups and checks have all been in at some time.
     pub started: bool,
     /// How many of its backends have no verdict yet.
@@ -56,6 +58,7 @@ impl Service {
             members: Vec::new(),
             by_address: HashMap::new(),
             removed: BTreeMap::new(),
+            loops: Loops::new(),
             started: false,
             undecided: 0,
             due: None,
@@ -103,7 +106,7 @@ impl Service {
     }
 
     fn end_of_removed(&self, member: &Member, now: Instant) -> Option<Instant> {
-        if self.loses_flows(&member.backend) {
+        if self.loses_flows(&member.backend) || self.loops.contains_key(&member.backend.address) {
             return Some(now);
         }
         let deadline = self.config.drain_timeout.map(|t| member.draining_since.unwrap_or(now) + t);

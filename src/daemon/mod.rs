@@ -115,8 +115,10 @@ impl Daemon {
             planes,
             reading: Default::default(),
         });
-        let control =
+        let mut control =
             Control::new(config, overrides, Instant::now()).map_err(|why| anyhow!(why))?;
+        work::read_addresses(&mut control);
+        control.check_loops().map_err(|why| anyhow!(why))?;
         runtime.spawn(signals.deliver(handle.clone()));
         let work = Work::new(probing, events, handle.prober.clone());
         let mut daemon = Self {

@@ -7,6 +7,7 @@ use crate::{
     control::{Control, Probe, ProbeId},
     dns,
     health::Prober,
+    net,
 };
 use std::{
     collections::{HashMap, HashSet},
@@ -39,13 +40,15 @@ impl Work {
         Self { runtime, events, prober, probes, lookups, stored_hosts, version: 0, poll_at }
     }
 
-    /// Tells the control plane which removed backends are still in use, if that is due.
+    /// Tells the control plane which removed backends are in use and which addresses the host has,
+    /// if that is due.
     pub fn poll(&mut self, control: &mut Control, planes: &Planes, now: Instant) {
         if now < self.poll_at {
             return;
         }
         self.poll_at = now + POLL;
         control.still_in_use(&planes.removed_backends(), now);
+        read_addresses(control);
     }
 
     /// At a start, lets the probes that need no packet path run while that is being loaded. It
@@ -87,6 +90,13 @@ impl Work {
             self.runtime.spawn_blocking(move || stored.keep_only(&hosts));
         }
         true
+    }
+}
+
+/// If the host's addresses cannot be read, the control plane keeps those that it knows.
+pub fn read_addresses(control: &mut Control) {
+    if let Ok(addresses) = net::own_addresses() {
+        control.set_own_addresses(addresses, Instant::now());
     }
 }
 

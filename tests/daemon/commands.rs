@@ -170,3 +170,51 @@ fn explain_names_the_backend_that_a_client_really_gets() {
     assert_has(&text, "a, which is draining");
     assert_has(&refusal(&mut balancer.command(&["explain", "mail", "10.0.0.1:1"])), "no service");
 }
+
+/// A service on every address and `port`, with one backend.
+fn wildcard(name: &str, port: u16, backend: &str) -> String {
+    service(name, ([0, 0, 0, 0], port).into(), &[format!("'{backend}'")], "health.kind = 'none'")
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_backend_that_is_the_hosts_own_wildcard_listener_is_refused_or_left_out() {
+    let host = Host::namespace();
+    host.address("lo", "10.0.0.1/32");
+    let cause = "10.0.0.1:80 is the service's own address";
+    let mut refused = Balancer::spawn(&host, MAGLEV, &wildcard("web", 80, "10.0.0.1:80"));
+    assert!(!refused.process.wait().success());
+    assert_has(&refused.process.output(), cause);
+    let file = refused.folder().join("maglev.toml");
+    assert_has(&refusal(host.command(MAGLEV).args(["check", "-c"]).arg(file)), cause);
+
+    let balancer = Balancer::start_on(&host, MAGLEV, &wildcard("web", 80, "10.0.0.2:80"));
+    assert_has(&refusal(&mut balancer.command(&["backend", "add", "web", "10.0.0.1:80"])), cause);
+    balancer.write_config(&wildcard("web", 80, "10.0.0.1:80"));
+    assert_has(&refusal(&mut balancer.command(&["reload"])), cause);
+
+    host.address("lo", "10.0.0.2/32");
+    wait_until("it is left out", || first_service(&balancer).backends.is_empty());
+    assert_has(&first_service(&balancer).warnings[0], "flows would loop");
+    host.ip("address delete 10.0.0.2/32 dev lo");
+    wait_until("it is back", || first_service(&balancer).backends.len() == 1);
+}
+
+#[test]
+fn a_service_may_name_another_unless_that_one_leads_back() {
+    let (a, [front, back]) = (Backend::local("a"), [(); 2].map(|()| free_address()));
+    let file = |last: SocketAddr| {
+        service("front", front, &[format!("'{back}'")], "health.kind = 'none'")
+            + &service("back", back, &[format!("'{last}'")], "health.kind = 'none'")
+    };
+    let balancer = Balancer::start(MAGLEV, &file(a.address));
+    assert_eq!(connect(front).1, "a");
+    let cause = "is service \"front\", which leads back here";
+    let add = ["backend", "add", "back", &front.to_string()];
+    assert_has(&refusal(&mut balancer.command(&add)), cause);
+    balancer.write_config(&file(front));
+    assert_has(&refusal(&mut balancer.command(&["reload"])), cause);
+    let mut check = Command::new(MAGLEV);
+    check.args(["check", "--file-only", "-c"]).arg(balancer.folder().join("maglev.toml"));
+    assert_has(&refusal(&mut check), cause);
+}

@@ -84,3 +84,15 @@ fn a_reload_to_a_dns_name_keeps_verdicts_and_is_refused_if_nothing_would_be_left
     sim.wait(Duration::ZERO);
     assert_eq!(sim.serving(), "10.0.0.1:80");
 }
+
+#[test]
+fn a_record_that_would_close_a_loop_of_wildcard_listeners_is_left_out() {
+    let web = by_name("").replace("10.9.0.0:80", "0.0.0.0:81");
+    let other = service_file(1, "'10.0.0.1:81'", "").replace("10.9.0.1:80", "[::]:80");
+    let mut sim = Sim::new(&(web + &other));
+    sim.control.set_own_addresses(vec![address(1).ip().into()], sim.now);
+    answer(&mut sim, records(&[1, 2]));
+    assert_eq!(sim.serving(), "10.0.0.2:80");
+    assert!(sim.control.rosters()[0].warnings[0].contains("leads back here"));
+    assert_eq!(sim.control.snapshot().services[1].backends.len(), 1);
+}
