@@ -1,6 +1,11 @@
 //! What one process's control plane hands to its successor's, so that nothing is learnt twice.
 
-use super::{Answer, Control, lookup::Lookups, probes::Verdict};
+use super::{
+    Answer, Control,
+    lookup::Lookups,
+    probes::Verdict,
+    succession::{self, Listener},
+};
 use crate::config::Name;
 use serde::{Deserialize, Serialize};
 use std::{
@@ -20,6 +25,7 @@ pub struct Memory {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct ServiceMemory {
+    listener: Option<Listener>,
     started: bool,
     slots_moved: u64,
     backends: BTreeMap<SocketAddr, BackendMemory>,
@@ -55,6 +61,7 @@ impl Control {
                 (member.backend.address, memory)
             });
             let memory = ServiceMemory {
+                listener: Some(succession::listener(&service.config)),
                 started: service.started,
                 slots_moved: service.slots_moved,
                 backends: backends.collect(),
@@ -68,12 +75,15 @@ impl Control {
     }
 
     /// Takes over what a predecessor knew. Call it before the first `publish`.
-    pub fn recall(&mut self, mut memory: Memory, now: Instant) {
+    pub fn recall(&mut self, memory: Memory, now: Instant) {
         for (host, lookup) in memory.lookups.into_iter().filter(|(_, l)| !l.addresses.is_empty()) {
             self.resolved(&host, Answer::of(&lookup.addresses.into_iter().collect()), now);
         }
-        for service in &mut self.services {
-            let Some(known) = memory.services.remove(&service.config.name) else { continue };
+        let earlier =
+            memory.services.into_iter().map(|(name, known)| (name, known.listener, known));
+        let inherited = succession::inherit(earlier, &self.config.services);
+        for (service, known) in self.services.iter_mut().zip(inherited) {
+            let Some(known) = known else { continue };
             service.started = known.started;
             service.slots_moved = known.slots_moved;
             for (address, left) in known.leaving {

@@ -10,6 +10,7 @@ mod probes;
 mod removed;
 mod roster;
 mod service;
+mod succession;
 #[cfg(test)]
 mod tests;
 
@@ -77,7 +78,7 @@ impl Control {
         Self { overrides: Arc::new(overrides), ..Self::default() }.reloaded(config, Vec::new(), now)
     }
 
-    /// This state under another config. Services are matched by name.
+    /// This state under another config. Services are matched by listener, and else by name.
     ///
     /// `answers` are for the DNS names that the config brings in, so that no service is left
     /// without backends while they are looked up.
@@ -91,12 +92,13 @@ impl Control {
         for (host, answer) in answers {
             next.lookups.entry(host).or_insert_with(|| Lookup::default().updated(answer));
         }
-        let mut before: HashMap<_, _> =
-            next.services.drain(..).map(|service| (service.config.name.clone(), service)).collect();
-        for config in &config.services {
-            next.services
-                .push(before.remove(&config.name).unwrap_or_else(|| Service::new(config.clone())));
-        }
+        let before = next.services.drain(..).map(|service| {
+            (service.config.name.clone(), Some(succession::listener(&service.config)), service)
+        });
+        let kept = succession::inherit(before, &config.services).into_iter().zip(&config.services);
+        next.services = kept
+            .map(|(kept, config)| kept.unwrap_or_else(|| Service::new(config.clone())))
+            .collect();
         next.by_name = config.services.iter().map(|s| s.name.clone()).zip(0..).collect();
         let mut in_service = Vec::new();
         for (index, config) in config.services.iter().enumerate() {

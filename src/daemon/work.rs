@@ -41,7 +41,7 @@ impl Work {
     }
 
     /// Tells the control plane which removed backends are in use and which addresses the host has,
-    /// if that is due.
+    /// and has the proxy try its missing listeners again, if that is due.
     pub fn poll(&mut self, control: &mut Control, planes: &Planes, now: Instant) {
         if now < self.poll_at {
             return;
@@ -49,6 +49,9 @@ impl Work {
         self.poll_at = now + POLL;
         control.still_in_use(&planes.removed_backends(), now);
         read_addresses(control);
+        if let Err(error) = planes.proxy.retry_listeners() {
+            tracing::warn!("{error:#}");
+        }
     }
 
     /// At a start, lets the probes that need no packet path run while that is being loaded. It

@@ -2,6 +2,7 @@
 
 use super::{
     counters::Way,
+    listener::Endpoint,
     route::{Lease, Route, Service},
     worker::Worker,
 };
@@ -12,6 +13,7 @@ use crate::{
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use std::{
+    collections::HashMap,
     io,
     net::SocketAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -61,7 +63,7 @@ pub enum End {
     IdleTimeout,
     Evicted,
     Shutdown,
-    /// It goes on in another process.
+    /// It goes on in another process, or on another worker.
     HandedOver,
     Refused(Refusal),
 }
@@ -106,6 +108,9 @@ pub struct SavedFlow {
     bytes: [u64; 2],
     retries: u32,
 }
+
+/// The service at each endpoint.
+pub type Owners = HashMap<Endpoint, Arc<Service>>;
 
 /// `address` with an IPv4 client of a dual-stack listener shown as IPv4.
 pub fn canonical(mut address: SocketAddr) -> SocketAddr {
@@ -235,6 +240,18 @@ impl Flow {
         let route = self.service.route.load();
         (route.as_ref().zip(self.backend.as_ref()))
             .is_some_and(|(route, backend)| route.snapshot.evicts(backend.address))
+    }
+
+    /// Moves to the service that now listens where this flow came in, as after a change of name.
+    pub fn follow_listener(&mut self, owners: &Owners, workers: usize) {
+        let owners =
+            || Endpoint::covering(self.protocol, self.local).filter_map(|at| owners.get(&at));
+        let stays = owners().any(|owner| Arc::ptr_eq(owner, &self.service));
+        let Some(service) = owners().next().filter(|_| !stays) else { return };
+        service.counters.live.fetch_add(1, Relaxed);
+        let counters = |old: Lease| service.counters.backend(&old.name, old.address, workers);
+        self.backend = self.backend.take().map(counters).map(Lease::resume);
+        std::mem::replace(&mut self.service, service.clone()).counters.live.fetch_sub(1, Relaxed);
     }
 
     /// Counts and logs the flow's end.

@@ -89,7 +89,13 @@ impl Proxy {
 
     /// Takes the flows and counters, after [`Self::take_listeners`] and a first snapshot.
     pub fn take_flows(&self, channel: &Channel) -> io::Result<()> {
-        let workers = self.shared.workers;
+        let (workers, owners) = (self.shared.workers, self.state().owners());
+        let restore = |saved: SavedFlow, protocol| {
+            let service = self.state().service(&saved.service);
+            let mut flow = Flow::restore(saved, protocol, service, workers);
+            flow.follow_listener(&owners, workers);
+            flow
+        };
         let mut pending: Vec<Box<dyn FnOnce() -> io::Result<()>>> = Vec::new();
         loop {
             let Parcel { value, bytes, descriptors } = channel.receive()?;
@@ -97,7 +103,7 @@ impl Proxy {
             match value {
                 Saved::Connections(saved) => {
                     let restore =
-                        |one: SavedConnection| (self.restore(one.flow, Protocol::Tcp), one.state);
+                        |one: SavedConnection| (restore(one.flow, Protocol::Tcp), one.state);
                     let saved: Vec<_> = saved.into_iter().map(restore).collect();
                     let job = move |worker: &Rc<Worker>| {
                         let mut bytes = &bytes[..];
@@ -110,15 +116,15 @@ impl Proxy {
                     pending.push(Box::new(self.workers.send(pending.len() % workers, job)));
                 }
                 Saved::Sessions { address, place, sessions } => {
-                    let restore =
-                        |one: SavedSession| (self.restore(one.flow, Protocol::Udp), one.state);
+                    let restore = |one: SavedSession| (restore(one.flow, Protocol::Udp), one.state);
                     let saved: Vec<_> = sessions.into_iter().map(restore).collect();
                     let job = move |worker: &Rc<Worker>| {
-                        // The new config may have dropped the service, or given its port to another.
-                        let Some(relay) = worker.relay(address, place) else { return Ok(()) };
                         for ((flow, state), socket) in saved.into_iter().zip(sockets) {
-                            if Arc::ptr_eq(&flow.service, &relay.service) {
-                                relay.insert(worker, flow, state, watch_session(socket)?);
+                            // The new config may have nothing at the session's address.
+                            let Some(relay) = worker.relay_for(flow.local, place) else { continue };
+                            let session = relay.insert(worker, flow, state, watch_session(socket)?);
+                            if state.on_offer || relay.address != address {
+                                session.offer(worker);
                             }
                         }
                         Ok(())
@@ -133,11 +139,6 @@ impl Proxy {
                 }
             }
         }
-    }
-
-    fn restore(&self, saved: SavedFlow, protocol: Protocol) -> Flow {
-        let service = self.state().service(&saved.service);
-        Flow::restore(saved, protocol, service, self.shared.workers)
     }
 
     /// Closes our copies of the sockets that were given away, since a socket that the taker closes

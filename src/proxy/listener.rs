@@ -6,7 +6,12 @@ use crate::{
 };
 use anyhow::anyhow;
 use socket2::{Socket, TcpKeepalive};
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 /// What a UDP listener asks for, to ride out bursts. `net.core.rmem_max` caps it.
 const UDP_BUFFER: usize = 4 << 20;
@@ -21,6 +26,13 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn of(service: &config::Service) -> Self {
         Self { protocol: service.protocol, address: service.listen }
+    }
+
+    /// Those that could take traffic for `local`, the one that the kernel prefers first.
+    pub fn covering(protocol: Protocol, local: SocketAddr) -> impl Iterator<Item = Self> {
+        let v4 = local.is_ipv4().then(|| (Ipv4Addr::UNSPECIFIED, local.port()).into());
+        let addresses = [Some(local), v4, Some((Ipv6Addr::UNSPECIFIED, local.port()).into())];
+        addresses.into_iter().flatten().map(move |address| Self { protocol, address })
     }
 
     /// Whether the kernel lets both be bound only if they agree to share their port.

@@ -22,7 +22,7 @@ use crate::{
 use access_log::AccessLog;
 use anyhow::Context;
 use descriptors::Descriptors;
-use flow::{End, Flow};
+use flow::{End, Flow, Owners};
 use listener::Endpoint;
 use route::{Route, Service};
 use socket2::Socket;
@@ -44,8 +44,7 @@ pub struct Proxy {
 
 #[derive(Default)]
 struct State {
-    /// That of the latest snapshot.
-    config: Option<Arc<config::Config>>,
+    snapshot: Option<Arc<Snapshot>>,
     /// Those configured now, and removed ones that still have flows.
     services: HashMap<Name, Arc<Service>>,
     listeners: HashMap<Endpoint, Listener>,
@@ -73,6 +72,11 @@ impl State {
     fn service(&mut self, name: &Name) -> Arc<Service> {
         self.services.entry(name.clone()).or_insert_with(|| Service::new(name.clone())).clone()
     }
+
+    fn owners(&self) -> Owners {
+        let owner = |listener: &Listener| self.services.get(listener.serving.as_ref()?).cloned();
+        self.listeners.iter().filter_map(|(&at, listener)| Some((at, owner(listener)?))).collect()
+    }
 }
 
 impl Proxy {
@@ -82,6 +86,7 @@ impl Proxy {
             feedback,
             descriptors: Descriptors::claim().context("cannot raise the limit on open files")?,
             access_log: config.access_log.as_deref().map(AccessLog::open).transpose()?,
+            strays: udp::Strays::default(),
             last_warning: Mutex::default(),
         });
         let workers = Workers::start(&shared).context("cannot start the proxy's threads")?;
@@ -117,15 +122,39 @@ impl Proxy {
         Ok(bound)
     }
 
-    /// A NAT service whose address was not to be had is tried again only at a reload.
-    fn worth_binding_for_nat<'a>(&self, next: &'a Snapshot) -> Vec<&'a Arc<snapshot::Service>> {
-        let state = self.state();
-        let is_reload = state.config.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &next.config));
-        let is_worth_it = |config: &config::Service| {
-            let is_bound = || state.listeners.contains_key(&Endpoint::of(config));
-            config.forward == Forward::Nat && config.listen.port() != 0 && (is_reload || is_bound())
-        };
-        next.services.iter().filter(|service| is_worth_it(&service.config)).collect()
+    /// Binds what `next` needs. Without `retry`, a NAT service that has no listener gets none.
+    fn prepare_with(&self, next: &Arc<Snapshot>, retry: bool) -> anyhow::Result<Commit<'_>> {
+        let proxied = next.services.iter().filter(|one| one.config.forward == Forward::Proxy);
+        let mut services: Vec<_> = proxied.cloned().collect();
+        let mut bound = self.bind(&services)?;
+        for service in next.services.iter().filter(|one| serves_local_clients(&one.config)) {
+            if (retry || self.is_bound(&service.config))
+                && let Ok(sockets) = self.bind(std::slice::from_ref(service))
+            {
+                bound.extend(sockets);
+                services.push(service.clone());
+            }
+        }
+        let next = next.clone();
+        Ok(Box::new(move || {
+            self.state().snapshot = Some(next);
+            self.commit(&services, bound).context("cannot serve a listener")
+        }))
+    }
+
+    fn is_bound(&self, service: &config::Service) -> bool {
+        self.state().listeners.contains_key(&Endpoint::of(service))
+    }
+
+    /// Tries again to listen for NAT services' local clients. The host may have gained the address
+    /// since the last try, or the port may have come free.
+    pub fn retry_listeners(&self) -> anyhow::Result<()> {
+        let Some(snapshot) = self.state().snapshot.clone() else { return Ok(()) };
+        let mut configs = snapshot.services.iter().map(|service| &service.config);
+        match configs.any(|config| serves_local_clients(config) && !self.is_bound(config)) {
+            true => self.prepare_with(&snapshot, true)?(),
+            false => Ok(()),
+        }
     }
 
     fn commit(
@@ -148,10 +177,13 @@ impl Proxy {
                     .iter()
                     .for_each(|socket| listener::refresh(socket, route.config()));
             }
-            if listener.serving.take_if(|name| grown || *name != service.name).is_some() {
-                orders.close.push(endpoint);
-            }
-            if listener.serving.is_none() && !route.is_undecided() {
+            // Inherited UDP sockets must be served at once, since their sessions come next.
+            let has_sessions = state.inheriting && endpoint.protocol == Protocol::Udp;
+            let opens = match &listener.serving {
+                Some(name) => grown || *name != service.name,
+                None => has_sessions || !route.is_undecided(),
+            };
+            if opens {
                 listener.serving = Some(service.name.clone());
                 orders.open.push((endpoint, listener.sockets.clone(), service));
             }
@@ -186,18 +218,23 @@ impl Proxy {
     }
 
     fn carry_out(&self, Orders { close, open, evict }: Orders) -> io::Result<()> {
-        // A job of its own, since a socket must be let go before it can be served for another.
-        if !close.is_empty() {
-            self.workers.each(move |worker| close.iter().for_each(|&at| worker.stop_listening(at)));
-        }
-        if evict {
-            self.workers.each(|worker| worker.end_where(End::Evicted, Flow::is_evicted));
-        }
-        if open.is_empty() {
+        let relisten = !open.is_empty() || !close.is_empty();
+        if !relisten && !evict {
             return Ok(());
         }
+        // A job of its own, so that no new listener gets a datagram before its session is on offer.
+        if !open.is_empty() && !close.is_empty() {
+            let closing = close.clone();
+            self.workers.each(move |worker| worker.offer_sessions(&closing));
+        }
+        let owners = relisten.then(|| self.state().owners());
         let opened = self.workers.each(move |worker| {
-            open.iter().try_for_each(|(at, sockets, service)| worker.listen(*at, sockets, service))
+            let opened = (open.iter())
+                .try_for_each(|(at, sockets, service)| worker.listen(*at, sockets, service));
+            close.iter().for_each(|&at| worker.stop_listening(at));
+            owners.iter().for_each(|owners| worker.follow_listeners(owners));
+            worker.end_where(End::Evicted, Flow::is_evicted);
+            opened
         });
         opened.into_iter().collect()
     }
@@ -207,24 +244,17 @@ impl Proxy {
     }
 }
 
+/// Clients on this host never pass the packet path, so NAT has them proxied, if the address is the
+/// host's and the port is free.
+fn serves_local_clients(service: &config::Service) -> bool {
+    service.forward == Forward::Nat && service.listen.port() != 0
+}
+
 impl DataPlane for Proxy {
     fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>> {
-        let proxied = next.services.iter().filter(|one| one.config.forward == Forward::Proxy);
-        let mut services: Vec<_> = proxied.cloned().collect();
-        let mut bound = self.bind(&services)?;
-        // Clients on this host never pass the packet path, so they are proxied if the address
-        // is the host's and the port is free.
-        for service in self.worth_binding_for_nat(next) {
-            if let Ok(sockets) = self.bind(std::slice::from_ref(service)) {
-                bound.extend(sockets);
-                services.push(service.clone());
-            }
-        }
-        let config = next.config.clone();
-        Ok(Box::new(move || {
-            self.state().config = Some(config);
-            self.commit(&services, bound).context("cannot serve a listener")
-        }))
+        let is_same = |old: &Arc<Snapshot>| Arc::ptr_eq(&old.config, &next.config);
+        let is_reload = !self.state().snapshot.as_ref().is_some_and(is_same);
+        self.prepare_with(next, is_reload)
     }
 
     fn traffic(&self, only: Option<&str>) -> Traffic {

@@ -1,6 +1,11 @@
 //! UDP. Each client gets a session: a socket of its own, connected to its backend, which is how
 //! replies find their way back.
 
+mod moving;
+mod strays;
+
+pub use strays::Strays;
+
 use super::{
     counters::Way,
     flow::{End, Flow, Refusal, SavedFlow},
@@ -9,7 +14,7 @@ use super::{
 };
 use crate::sys::{
     datagrams::{self, BATCH},
-    socket::{Watched, discard_icmp_errors, report_icmp_errors, watch},
+    socket::{Watched, discard_icmp_errors, report_icmp_errors, watch_shared},
 };
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket};
@@ -21,6 +26,7 @@ use std::{
     io::{self, ErrorKind},
     net::{IpAddr, SocketAddr},
     pin::pin,
+    ptr,
     rc::{Rc, Weak},
     sync::Arc,
     time::Instant,
@@ -43,14 +49,16 @@ struct Key {
 pub struct Relay {
     socket: Watched<Arc<Socket>>,
     pub address: SocketAddr,
-    pub service: Arc<Service>,
+    pub service: RefCell<Arc<Service>>,
     sessions: RefCell<HashMap<Key, Rc<Session>>>,
 }
 
 pub struct Session {
-    socket: Watched,
+    socket: Watched<Arc<Socket>>,
     flow: RefCell<Flow>,
     state: Cell<SessionState>,
+    /// Held weakly, so that its socket closes the moment that it stops listening.
+    relay: RefCell<Weak<Relay>>,
     task: OnceCell<AbortHandle>,
 }
 
@@ -60,6 +68,9 @@ pub struct SessionState {
     /// The replies that each request earns, if the session is to end when they are all in.
     replies: Option<u32>,
     owed: u64,
+    /// It is among the [`Strays`].
+    #[serde(default)]
+    pub on_offer: bool,
 }
 
 /// A session, as one process hands it to the next. Its socket travels beside it.
@@ -70,14 +81,14 @@ pub struct SavedSession {
 }
 
 /// Registers a session's socket, which is connected to its backend.
-pub fn watch_session(socket: Socket) -> io::Result<Watched> {
+pub fn watch_session(socket: Socket) -> io::Result<Watched<Arc<Socket>>> {
     report_icmp_errors(&socket, socket.domain()? == Domain::IPV6)?;
-    watch(socket, Interest::READABLE)
+    watch_shared(socket.into())
 }
 
 impl Relay {
     pub fn new(socket: Watched<Arc<Socket>>, address: SocketAddr, service: Arc<Service>) -> Self {
-        Self { socket, address, service, sessions: RefCell::default() }
+        Self { socket, address, service: service.into(), sessions: RefCell::default() }
     }
 
     pub async fn run(self: Rc<Self>, worker: Rc<Worker>) {
@@ -117,15 +128,20 @@ impl Relay {
         if let Some(session) = self.sessions.borrow().get(&key) {
             return Some(session.clone());
         }
-        let route = self.service.route.load_full()?;
+        let service = self.service.borrow();
+        let route = service.route.load_full()?;
         let local = (key.local.unwrap_or(self.address.ip()), self.address.port()).into();
-        let (mut flow, room) = Flow::begin(&self.service, route.config(), key.client, local);
+        if let Some(session) = self.claim(worker, key.client, local) {
+            return Some(session);
+        }
+        let (mut flow, room) = Flow::begin(&service, route.config(), key.client, local);
         let dialled = (flow.check_allowed(route.config()).and(room))
             .and_then(|()| flow.dial(worker, &route, &mut Vec::new(), |_| Ok(())))
             .and_then(|socket| watch_session(socket).or(Err(Refusal::OutOfMemory)));
         let socket = dialled.map_err(|refusal| flow.record(worker, End::Refused(refusal))).ok()?;
         flow.count_begun(worker);
-        let state = SessionState { key, replies: route.config().proxy.replies, owed: 0 };
+        let state =
+            SessionState { key, replies: route.config().proxy.replies, owed: 0, on_offer: false };
         Some(self.insert(worker, flow, state, socket))
     }
 
@@ -134,22 +150,28 @@ impl Relay {
         worker: &Rc<Worker>,
         flow: Flow,
         state: SessionState,
-        socket: Watched,
+        socket: Watched<Arc<Socket>>,
     ) -> Rc<Session> {
         let session = Rc::new(Session {
             socket,
             flow: flow.into(),
             state: state.into(),
+            relay: RefCell::default(),
             task: OnceCell::new(),
         });
-        let task = spawn_local(session.clone().run(Rc::downgrade(self), worker.clone()));
+        let task = spawn_local(session.clone().run(worker.clone()));
         session.task.get_or_init(|| task.abort_handle());
-        self.sessions.borrow_mut().insert(state.key, session.clone());
+        self.adopt(worker, &session);
         session
     }
 
     fn end(&self, worker: &Worker, session: &Session, end: End) {
-        self.sessions.borrow_mut().remove(&session.state.get().key);
+        let key = session.state.get().key;
+        if !self.sessions.borrow().get(&key).is_some_and(|own| ptr::eq(&**own, session)) {
+            return;
+        }
+        self.sessions.borrow_mut().remove(&key);
+        session.withdraw_offer(worker);
         session.task.get().inspect(|task| task.abort());
         session.flow.borrow().record(worker, end);
     }
@@ -175,15 +197,15 @@ impl Session {
         SavedSession { flow: self.flow.borrow().save(), state: self.state.get() }
     }
 
-    /// The relay is held weakly, so that its socket closes the moment that it stops listening.
-    async fn run(self: Rc<Self>, relay: Weak<Relay>, worker: Rc<Worker>) {
+    async fn run(self: Rc<Self>, worker: Rc<Worker>) {
+        let relay = || self.relay.borrow().upgrade();
         let deadline = || self.flow.borrow().idle_deadline().into();
         let mut timer = pin!(sleep_until(deadline()));
         let end = loop {
             tokio::select! {
                 biased;
                 Ok(mut ready) = self.socket.ready(Interest::READABLE | Interest::ERROR) => {
-                    match relay.upgrade().map(|relay| self.return_replies(&worker, &relay)) {
+                    match relay().map(|relay| self.return_replies(&worker, &relay)) {
                         Some(Ok(true)) => yield_now().await,
                         Some(Ok(false)) => ready.clear_ready(),
                         Some(Err(end)) => break end,
@@ -196,7 +218,7 @@ impl Session {
                 },
             }
         };
-        relay.upgrade().inspect(|relay| relay.end(&worker, &self, end));
+        relay().inspect(|relay| relay.end(&worker, &self, end));
     }
 
     fn send_requests(&self, worker: &Worker, payloads: &[&[u8]]) -> Result<(), End> {

@@ -4,7 +4,7 @@
 use super::{
     access_log::AccessLog,
     descriptors::Descriptors,
-    flow::{End, Flow, Refusal},
+    flow::{End, Flow, Owners, Refusal},
     listener::Endpoint,
     route::Service,
     tcp, udp,
@@ -39,6 +39,7 @@ pub struct Shared {
     pub feedback: Feedback,
     pub descriptors: Descriptors,
     pub access_log: Option<AccessLog>,
+    pub strays: udp::Strays,
     pub last_warning: Mutex<Option<Instant>>,
 }
 
@@ -68,6 +69,7 @@ enum Kind {
 impl Worker {
     /// Serves this worker's share of an endpoint's sockets. After an upgrade to fewer threads
     /// there are more sockets than workers, since closing one would reset its queue.
+    /// A socket that is served already only changes its service.
     pub fn listen(
         self: &Rc<Self>,
         endpoint: Endpoint,
@@ -77,11 +79,21 @@ impl Worker {
         for (place, socket) in
             sockets.iter().enumerate().skip(self.index).step_by(self.shared.workers)
         {
+            if let Some(served) =
+                self.listeners.borrow().get(&endpoint).and_then(|all| all.get(&place))
+            {
+                match &served.kind {
+                    Kind::Tcp(acceptor) => acceptor.service.replace(service.clone()),
+                    Kind::Udp(relay) => relay.service.replace(service.clone()),
+                };
+                continue;
+            }
             let (socket, service) = (sys::socket::watch_shared(socket.clone())?, service.clone());
             let address = endpoint.address;
             let (task, kind) = match endpoint.protocol {
                 Protocol::Tcp => {
-                    let acceptor = Rc::new(tcp::Acceptor { socket, address, service });
+                    let acceptor =
+                        Rc::new(tcp::Acceptor { socket, address, service: service.into() });
                     (spawn_local(acceptor.clone().run(self.clone())), Kind::Tcp(acceptor))
                 }
                 Protocol::Udp => {
@@ -95,15 +107,15 @@ impl Worker {
         Ok(())
     }
 
-    /// Stops serving an endpoint. Its TCP connections go on, the queued ones too; its UDP sessions
-    /// have no socket left to answer from, and end.
+    /// Stops serving an endpoint. Its TCP connections go on, the queued ones too. Its UDP sessions
+    /// go on only if another listener has a socket for them to answer from.
     pub fn stop_listening(self: &Rc<Self>, endpoint: Endpoint) {
         let sockets = self.listeners.borrow_mut().remove(&endpoint).unwrap_or_default();
-        for Listening { task, kind } in sockets.into_values() {
+        for (place, Listening { task, kind }) in sockets {
             match kind {
                 Kind::Tcp(_) if self.frozen.get() => {}
                 Kind::Tcp(acceptor) => acceptor.accept_queued(self),
-                Kind::Udp(relay) => relay.end_where(self, End::Shutdown, |_| true),
+                Kind::Udp(relay) => relay.close(self, place),
             }
             task.abort();
             self.closing.borrow_mut().push(task);
@@ -120,12 +132,32 @@ impl Worker {
         relays.collect()
     }
 
-    pub fn relay(&self, address: SocketAddr, place: usize) -> Option<Rc<udp::Relay>> {
-        let endpoint = Endpoint { protocol: Protocol::Udp, address };
-        match &self.listeners.borrow().get(&endpoint)?.get(&place)?.kind {
+    /// A socket of the UDP listener that takes datagrams for `local`: that at `place`, if it is here.
+    pub fn relay_for(&self, local: SocketAddr, place: usize) -> Option<Rc<udp::Relay>> {
+        let listeners = self.listeners.borrow();
+        let sockets = Endpoint::covering(Protocol::Udp, local).find_map(|at| listeners.get(&at))?;
+        match &sockets.get(&place).or_else(|| sockets.values().next())?.kind {
             Kind::Udp(relay) => Some(relay.clone()),
             Kind::Tcp(_) => None,
         }
+    }
+
+    /// Offers the sessions of UDP listeners that are about to close to all workers.
+    pub fn offer_sessions(self: &Rc<Self>, closing: &[Endpoint]) {
+        for (_, relay) in self.relays() {
+            if closing.contains(&Endpoint { protocol: Protocol::Udp, address: relay.address }) {
+                relay.sessions().iter().for_each(|session| session.offer(self));
+            }
+        }
+    }
+
+    /// Moves each flow to the service that listens where it came in.
+    pub fn follow_listeners(&self, owners: &Owners) {
+        let workers = self.shared.workers;
+        self.connections.with_all(|all| {
+            all.into_iter().for_each(|connection| connection.flow.follow_listener(owners, workers));
+        });
+        self.relays().iter().for_each(|(_, relay)| relay.follow_listeners(owners, workers));
     }
 
     /// Ends the flows that `condition` picks. TCP connections are reset.

@@ -29,6 +29,12 @@ impl<S: std::borrow::Borrow<Socket>> std::ops::Deref for Owner<S> {
     }
 }
 
+impl Owner<Arc<Socket>> {
+    pub fn share(&self) -> Arc<Socket> {
+        self.0.clone()
+    }
+}
+
 pub fn watch(socket: Socket, interest: Interest) -> io::Result<Watched> {
     // SAFETY: the `Owner` owns the descriptor, and one can be had only inside its `AsyncFd`.
     Ok(unsafe { AsyncFd::register_with_interest(Owner(socket), interest) }?)

@@ -1,6 +1,7 @@
 //! The proxy, `maglev upgrade` and the demo, seen from outside.
 
 mod behaviour;
+mod changes;
 mod choice;
 mod demo;
 mod limits;

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::sys::socket::Watched;
 use socket2::Socket;
-use std::{future::poll_fn, io, net::SocketAddr, rc::Rc, sync::Arc, time::Duration};
+use std::{cell::RefCell, future::poll_fn, io, net::SocketAddr, rc::Rc, sync::Arc, time::Duration};
 use tokio::time::sleep;
 
 /// How long to leave clients in the queue when there is nothing to accept them with.
@@ -30,7 +30,7 @@ const LAST_ACCEPTS: usize = 65_536;
 pub struct Acceptor {
     pub socket: Watched<Arc<Socket>>,
     pub address: SocketAddr,
-    pub service: Arc<Service>,
+    pub service: RefCell<Arc<Service>>,
 }
 
 impl Acceptor {
@@ -42,7 +42,8 @@ impl Acceptor {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     // Nobody is turned away, so there is only the warning to give.
-                    Refusal::shortage(&error).inspect(|&why| worker.refuse(&self.service, why, 0));
+                    Refusal::shortage(&error)
+                        .inspect(|&why| worker.refuse(&self.service.borrow(), why, 0));
                     sleep(SHORTAGE_PAUSE).await;
                 }
             }
@@ -61,11 +62,12 @@ impl Acceptor {
             true => socket.local_addr()?.as_socket(),
             false => Some(self.address),
         };
-        let route = self.service.route.load();
+        let service = self.service.borrow();
+        let route = service.route.load();
         let (Some(route), Some(client), Some(local)) = (&*route, client.as_socket(), local) else {
             unreachable!("a listener has a route, and IP addresses");
         };
-        let (flow, room) = Flow::begin(&self.service, route.config(), client, local);
+        let (flow, room) = Flow::begin(&service, route.config(), client, local);
         let spare = worker.shared.descriptors.check(&socket).or(Err(Refusal::OutOfDescriptors));
         match room.and(spare) {
             Ok(()) => Connections::insert(worker, Connection::accepted(flow, socket)?),

@@ -1,0 +1,103 @@
+//! How a session moves to another listener, or to another worker.
+
+use super::{Key, Relay, Session, SessionState, strays::Stray, watch_session};
+use crate::{
+    config::Protocol,
+    proxy::{
+        flow::{End, Flow, Owners, canonical},
+        worker::Worker,
+    },
+};
+use std::{
+    net::{IpAddr, SocketAddr},
+    rc::Rc,
+};
+use tokio::{sync::oneshot, task::spawn_local};
+
+impl Relay {
+    /// Makes `session` one of this socket's, whichever socket it began on.
+    pub(super) fn adopt(self: &Rc<Self>, worker: &Worker, session: &Rc<Session>) {
+        let key = self.key_of(&session.flow.borrow());
+        let rival = self.sessions.borrow().get(&key).cloned();
+        rival.inspect(|rival| self.end(worker, rival, End::Shutdown));
+        session.state.set(SessionState { key, ..session.state.get() });
+        session.relay.replace(Rc::downgrade(self));
+        self.sessions.borrow_mut().insert(key, session.clone());
+    }
+
+    fn key_of(&self, flow: &Flow) -> Key {
+        let as_given = |ip| match ip {
+            IpAddr::V4(ip) if self.address.is_ipv6() => ip.to_ipv6_mapped().into(),
+            ip => ip,
+        };
+        let mut client = flow.client;
+        client.set_ip(as_given(client.ip()));
+        Key { client, local: self.address.ip().is_unspecified().then(|| as_given(flow.local.ip())) }
+    }
+
+    /// Gives each session to the listener that now covers its address, or else ends it.
+    pub fn close(&self, worker: &Rc<Worker>, place: usize) {
+        for session in self.sessions() {
+            let heir = worker.relay_for(session.flow.borrow().local, place);
+            match heir {
+                Some(heir) => {
+                    heir.adopt(worker, &session);
+                    session.offer(worker);
+                }
+                None => self.end(worker, &session, End::Shutdown),
+            }
+        }
+    }
+
+    /// Takes over the session that another socket has for this client, if one is on offer.
+    pub(super) fn claim(
+        self: &Rc<Self>,
+        worker: &Rc<Worker>,
+        client: SocketAddr,
+        local: SocketAddr,
+    ) -> Option<Rc<Session>> {
+        let Stray { socket, saved, claimed } =
+            worker.shared.strays.take((canonical(client), canonical(local)))?;
+        // If nobody hears this, the session has ended already.
+        claimed.send(()).ok()?;
+        let socket = socket.try_clone().and_then(watch_session).ok()?;
+        let service = self.service.borrow().clone();
+        let flow = Flow::restore(saved.flow, Protocol::Udp, service, worker.shared.workers);
+        Some(self.insert(worker, flow, SessionState { on_offer: false, ..saved.state }, socket))
+    }
+
+    pub fn follow_listeners(&self, owners: &Owners, workers: usize) {
+        for session in self.sessions.borrow().values() {
+            session.flow.borrow_mut().follow_listener(owners, workers);
+        }
+    }
+}
+
+impl Session {
+    /// Lets whichever socket gets the client's next datagram claim this session.
+    pub fn offer(self: &Rc<Self>, worker: &Rc<Worker>) {
+        self.state.set(SessionState { on_offer: true, ..self.state.get() });
+        let (claimed, claim) = oneshot::channel();
+        let stray = Stray { socket: self.socket.get_ref().share(), saved: self.save(), claimed };
+        worker.shared.strays.insert(self.ends(), stray);
+        let (session, worker) = (Rc::downgrade(self), worker.clone());
+        spawn_local(async move {
+            claim.await.ok()?;
+            let session = session.upgrade()?;
+            let relay = session.relay.borrow().upgrade()?;
+            relay.end(&worker, &session, End::HandedOver);
+            Some(())
+        });
+    }
+
+    pub(super) fn withdraw_offer(&self, worker: &Worker) {
+        if self.state.get().on_offer {
+            worker.shared.strays.take(self.ends());
+        }
+    }
+
+    fn ends(&self) -> (SocketAddr, SocketAddr) {
+        let flow = self.flow.borrow();
+        (flow.client, flow.local)
+    }
+}
