@@ -56,7 +56,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     };
     let _backends: Vec<_> = backends.iter().enumerate().map(nginx).collect();
     let addresses: Vec<_> = (0..BACKENDS).map(|n| V4.backend(n).to_string()).collect();
-    let service = format!("name = \"soak\"\nlisten = \"{}\"\nforward = \"nat\"", V4.service());
+    let service = format!(
+        "name = \"soak\"\nlisten = \"{}\"\nforward = \"nat\"\nallow = \"everyone\"",
+        V4.service()
+    );
     let balancer = Balancer::start_on(
         &lab.balancers[0],
         maglev,

@@ -67,8 +67,8 @@ fn tables() -> Small {
     directory.publish(root);
     let arena = |row: u32| &tables.arrays[Map::Arena as usize][row as usize * 8..];
     let list = |listener: &Listener, settings: &Settings| {
-        let row = directory.places(listener).find(|&row| arena(row)[2].load(Relaxed) == 0);
-        Service(tables.row(Map::Arena, row.unwrap()).unwrap()).write(listener, settings);
+        let row = directory.places(&listener.key()).find(|&row| arena(row)[2].load(Relaxed) == 0);
+        Service(tables.row(Map::Arena, row.unwrap()).unwrap()).write(&listener.key(), settings);
     };
     let (mut id, mut free) = (Id::FIRST, 160);
     for family in Family::BOTH {

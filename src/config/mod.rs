@@ -1,6 +1,7 @@
 //! The checked configuration: every value here has passed the rules, and every default is filled in.
 
 mod admin;
+mod allow;
 mod backend;
 mod fleet;
 mod health;
@@ -12,11 +13,12 @@ mod service;
 mod tests;
 
 pub use admin::{Admin, usual_sockets};
+pub use allow::{Allow, network};
 pub use backend::{Backend, Target, unbracket};
 pub use fleet::Fleet;
 pub use health::{Check, Health, Http, Passive, Trust};
 pub use maglev_packet::{HashOn, Protocol};
-pub use proxy::{Proxy, ProxyOptions, ProxyProtocol, network};
+pub use proxy::{Proxy, ProxyOptions, ProxyProtocol};
 pub use reader::Keyword;
 pub use service::{Algorithm, Forward, OnDown, Service};
 

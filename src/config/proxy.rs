@@ -3,10 +3,11 @@
 use super::{
     Algorithm, Keyword, Protocol,
     limits::{DAY, HOUR, MILLISECOND, SECOND},
+    network,
     reader::{Result, Section, Value},
 };
 use ipnet::IpNet;
-use std::{net::IpAddr, num::NonZero, path::PathBuf, thread, time::Duration};
+use std::{num::NonZero, path::PathBuf, thread, time::Duration};
 
 /// The `[proxy]` section.
 #[derive(Clone, Debug, PartialEq)]
@@ -88,19 +89,6 @@ fn load_bound(value: Value) -> Result<f64> {
     Some(value.float()?)
         .filter(|bound| (1.0..=100.0).contains(bound))
         .ok_or_else(|| value.fault("must be from 1 to 100; 1.25 is usual"))
-}
-
-/// Reads a network, or one host. One with host bits set could mean either, and is refused.
-pub fn network(text: &str) -> std::result::Result<IpNet, String> {
-    let network: IpNet = text
-        .parse()
-        .or_else(|_| text.parse().map(|ip: IpAddr| ip.to_canonical().into()))
-        .map_err(|_| format!("{text:?} is not a network, such as \"10.0.0.0/8\""))?;
-    if network != network.trunc() {
-        let (whole, host) = (network.trunc(), network.addr());
-        return Err(format!("write \"{whole}\" for the network, or \"{host}\" for one host"));
-    }
-    Ok(network)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -241,6 +241,16 @@ impl<'a> Section<'a> {
         key: &'static str,
         read: impl FnOnce(Value<'a>) -> Result<T>,
     ) -> Result<T> {
+        self.require_because(key, &format!("missing from this {}", self.title), read)
+    }
+
+    /// As [`Self::require`], with `why` as the complaint if the key is absent.
+    pub fn require_because<T>(
+        &mut self,
+        key: &'static str,
+        why: &str,
+        read: impl FnOnce(Value<'a>) -> Result<T>,
+    ) -> Result<T> {
         self.get(key, read)?.ok_or_else(|| {
             let mut keys = self.table.into_iter().flat_map(DeTable::keys);
             match keys.find(|typed| resembles(typed.get_ref(), key)) {
@@ -248,7 +258,7 @@ impl<'a> Section<'a> {
                     span: typo.span(),
                     message: format!("unknown key {:?}: did you mean `{key}`?", typo.get_ref()),
                 },
-                None => self.fault(key, format!("missing from this {}", self.title)),
+                None => self.fault(key, why),
             }
         })
     }

@@ -1,13 +1,12 @@
 //! A `[[service]]` section.
 
 use super::{
-    Backend, HashOn, Health, Keyword, Name, Passive, Protocol, ProxyOptions,
+    Allow, Backend, HashOn, Health, Keyword, Name, Passive, Protocol, ProxyOptions,
     backend::unbracket,
     health,
     limits::{self, DAY, HOUR, SECOND},
     reader::{Result, Section, Value},
 };
-use ipnet::IpNet;
 use maglev_hash::{Ring, TableSize};
 use std::{
     collections::HashSet,
@@ -38,7 +37,7 @@ pub struct Service {
     pub source_addresses: Vec<IpAddr>,
     pub announce_address: bool,
     /// The only clients served, or `None` for everyone.
-    pub allow: Option<Vec<IpNet>>,
+    pub allow: Option<Allow>,
     pub proxy: ProxyOptions,
     pub health: Option<Arc<Health>>,
     pub passive: Option<Passive>,
@@ -51,7 +50,7 @@ pub(super) const PROXY_ONLY: &str =
 
 impl Service {
     pub fn allows(&self, client: IpAddr) -> bool {
-        self.allow.as_ref().is_none_or(|networks| networks.iter().any(|net| net.contains(&client)))
+        self.allow.as_ref().is_none_or(|allow| allow.contains(client))
     }
 
     /// Whether its flows go by the table and its chains, and are never recorded.
@@ -108,9 +107,7 @@ impl Service {
                 .get("source_addresses", |v| v.list(|v| v.parsed(host_address)))?
                 .unwrap_or_default(),
             announce_address: s.get("announce_address", Value::flag)?.unwrap_or(false),
-            allow: s.refusing(forward.is_packet(), PROXY_ONLY, |s| {
-                s.get("allow", |v| v.list(|v| v.parsed(super::network)))
-            })?,
+            allow: None,
             proxy: s.refusing(forward.is_packet(), PROXY_ONLY, |s| {
                 ProxyOptions::read(s, protocol, algorithm)
             })?,
@@ -120,6 +117,7 @@ impl Service {
         };
         service.refuse_what_cannot_be_honoured(s)?;
         service.backends = service.read_backends(backends)?;
+        service.allow = Allow::read(s, forward)?;
         Ok(service)
     }
 

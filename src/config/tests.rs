@@ -36,6 +36,7 @@ fn stating_every_default_changes_nothing_in_any_mode() {
     for forward in ["proxy", "nat", "l2", "ipip", "gre", "gue"] {
         let stated = web(&format!(
             r#"forward = "{forward}"
+            allow = "everyone"
             protocol = "tcp"
             algorithm = "maglev"
             hash_on = "5-tuple"
@@ -50,7 +51,8 @@ fn stating_every_default_changes_nothing_in_any_mode() {
             rise = 2
             fall = 3"#
         ));
-        assert_eq!(service(&stated), service(&web(&format!("forward = \"{forward}\""))));
+        let allow = if forward == "nat" { "allow = 'Everyone'" } else { "" };
+        assert_eq!(service(&stated), service(&web(&format!("forward = '{forward}'\n{allow}"))));
     }
 }
 
@@ -99,6 +101,9 @@ fn mistakes_are_refused() {
             ("table_size = 99999999999999999999", "table_size"),
             ("allow = []", "the list is empty"),
             ("allow = [\"10.0.0.1/8\"]", "write \"10.0.0.0/8\""),
+            ("allow = ['everyone', '10.0.0.0/8']", "alone, or only networks"),
+            ("forward = 'nat'", "before this host's firewall sees them"),
+            ("forward = 'nat'\nalow = 'everyone'", "did you mean `allow`?"),
             ("load_bound = nan", "must be from 1"),
             ("send_proxy = true", "not one of v1, v2"),
             ("accept_proxy = true", "not a network, such as"),
@@ -152,7 +157,6 @@ fn an_option_that_cannot_be_honoured_is_refused() {
         "retries = 1",
         "send_proxy = \"v2\"",
         "accept_proxy = [\"10.0.0.0/8\"]",
-        "allow = [\"10.0.0.0/8\"]",
         "slow_start = \"1s\"",
         "load_bound = 1.25",
         "max_connections = 5",
@@ -205,7 +209,7 @@ fn a_backend_has_one_identity_in_every_mode() {
 
 #[test]
 fn a_service_on_every_port_needs_a_port_to_check() {
-    let keys = "forward = \"nat\"\nbackends = [\"fd00::2\"]";
+    let keys = "forward = \"nat\"\nallow = \"everyone\"\nbackends = [\"fd00::2\"]";
     assert!(refusal(&file("[fd00::1]:*", keys)).contains("needs one to check"));
     let all = service(&file("[fd00::1]:*", &format!("{keys}\n[service.health]\nport = 80")));
     assert_eq!((all.listen_text().as_str(), &*all.backends[0].name), ("[fd00::1]:*", "fd00::2"));

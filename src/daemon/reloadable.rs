@@ -76,8 +76,9 @@ mod tests {
     #[test]
     fn only_a_change_of_mode_that_breaks_connections_in_use_is_refused() {
         let config = |(ip, forward): (&str, &str)| {
-            let keys =
-                format!("listen = '{ip}:80'\nforward = '{forward}'\nbackends = '10.0.0.2:80'");
+            let keys = format!(
+                "listen = '{ip}:80'\nforward = '{forward}'\nallow = 'everyone'\nbackends = '10.0.0.2:80'"
+            );
             Config::parse(&format!("[[service]]\nname = 'web'\n{keys}")).unwrap()
         };
         let (own, other) = ("10.0.0.1", "10.0.0.9");

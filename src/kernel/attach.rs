@@ -200,7 +200,7 @@ fn attach(site: &Site, programs: &mut Programs, on: &Interface, at: Place) -> an
         let hook = if at == Place::Xdp { "XDP" } else { "TC" };
         tracing::info!("attached the packet path at {hook} on {}", on.name);
     }
-    site.pins.replace(name, |path| program.pin(path))
+    programs.pin(name, site.pins)
 }
 
 /// The driver's own words, where it gave any, say what it needs.

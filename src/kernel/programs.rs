@@ -8,7 +8,7 @@ use crate::sys::mapping::SharedWords;
 use anyhow::{Context, bail, ensure};
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{Array, ArrayOfMaps, MapData},
+    maps::{Array, ArrayOfMaps, MapData, ProgramArray},
     programs::{Program, TestRun, TestRunOptions},
 };
 use maglev_packet::tables::{LAYOUT_VERSION, Map, jiffy_scale};
@@ -28,6 +28,9 @@ pub(super) static AGENT: &[u8] = aya::include_bytes_aligned!("agent.o");
 pub const XDP: &str = "maglev_xdp";
 pub const TC: &str = "maglev_tc";
 pub const PROBE: &str = "maglev_probe";
+const SECOND_STAGE: &str = "maglev_xdp_2";
+/// The array through which XDP jumps to that.
+const STAGES: &str = "MAGLEV_STAGES";
 const CLOCK: &str = "maglev_clock";
 
 pub struct Programs {
@@ -75,7 +78,22 @@ impl Programs {
 
     /// The program called `name`, which passes the verifier the first time that it is asked for.
     pub fn get(&mut self, name: &str) -> anyhow::Result<&mut Program> {
+        if name == XDP && self.ebpf.program(XDP).is_some_and(|program| program.fd().is_err()) {
+            let stage = verified(&mut self.ebpf, SECOND_STAGE)?.fd()?.try_clone()?;
+            let stages = self.ebpf.map_mut(STAGES).context("the object has no stages")?;
+            ProgramArray::try_from(stages)?.set(0, &stage, 0)?;
+        }
         verified(&mut self.ebpf, name)
+    }
+
+    /// Pins a program that has been attached, with what it needs to outlive the daemon.
+    pub(super) fn pin(&mut self, name: &str, pins: &Pins) -> anyhow::Result<()> {
+        if name == XDP {
+            let stages = self.ebpf.map(STAGES).context("the object has no stages")?;
+            pins.replace(STAGES, |path| stages.pin(path))?;
+        }
+        let program = self.get(name)?;
+        pins.replace(name, |path| program.pin(path))
     }
 
     /// The kernel's id for that program.

@@ -145,7 +145,7 @@ fn mariadb_still_serves_after_300_default_checks_in_every_mode() {
     let (server, _agents) = (start_mariadb(database, folder.path()), lab.agents(MAGLEV));
     for forward in ["proxy", "nat", "l2", "gue"] {
         let rest = format!(
-            "forward = {forward:?}\nhealth.interval = '10ms'\n[packet]\nflows = 1024\nhook = 'tc'"
+            "forward = {forward:?}\nallow = 'everyone'\nhealth.interval = '10ms'\n[packet]\nflows = 1024\nhook = 'tc'"
         );
         let file = service("db", listen, &[format!("'{}'", Family::V4.backend(0))], &rest);
         let mut balancer = Balancer::start_on(host, MAGLEV, &file);
@@ -272,7 +272,9 @@ fn dns_is_served_over_udp_and_tcp_by_the_proxy() {
 #[test]
 #[ignore = "needs root, dnsmasq and dig"]
 fn dns_is_served_over_udp_and_tcp_by_nat() {
-    let file = DNS.replace("forward = \"proxy\"", "forward = \"nat\"").replace("replies = 1\n", "");
+    let file = DNS
+        .replace("forward = \"proxy\"", "forward = \"nat\"\nallow = \"everyone\"")
+        .replace("replies = 1\n", "");
     dig_reaches_every_server_that_is_up(&(file + "[packet]\nflows = 65536\n"));
 }
 

@@ -60,9 +60,10 @@ pub fn service(
 ) -> String {
     let backends: Vec<_> = backends.into_iter().map(|backend| backend.to_string()).collect();
     let name = format!("{listen}{}", if keys.contains("udp") { "/udp" } else { "" });
+    let allow = if keys.contains("allow") { "" } else { "allow = 'everyone'" };
     format!(
         "[[service]]\nname = \"{name}\"\nlisten = \"{listen}\"\nbackends = {backends:?}\n\
-         health.kind = \"none\"\ntable_size = 1009\n{keys}\n"
+         health.kind = \"none\"\ntable_size = 1009\n{allow}\n{keys}\n"
     )
 }
 

@@ -1,5 +1,6 @@
 //! The packet path: frame by frame, natively and in the kernel, and then with real traffic.
 
+mod access;
 mod bench;
 mod differential;
 mod fixtures;

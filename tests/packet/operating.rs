@@ -299,7 +299,7 @@ fn check_asks_for_headroom_and_prints_what_a_backend_needs() {
 fn without_privileges_the_packet_path_says_what_it_needs() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("maglev.toml");
-    std::fs::write(&file, "[[service]]\nname = \"a\"\nlisten = \"127.0.0.1:1\"\nforward = \"nat\"\nbackends = [\"127.0.0.1:2\"]").unwrap();
+    std::fs::write(&file, "[[service]]\nname = \"a\"\nlisten = \"127.0.0.1:1\"\nforward = \"nat\"\nallow = \"everyone\"\nbackends = [\"127.0.0.1:2\"]").unwrap();
     let config = maglev_lb::config::Config::load(&file).unwrap();
     // Capabilities belong to a thread.
     let findings = std::thread::spawn(move || {

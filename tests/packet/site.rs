@@ -73,9 +73,10 @@ impl Site {
             (backends.iter().map(entry).collect::<Vec<_>>().join(", "), self.forward);
         let (name, listen) =
             (if keys.contains("\"udp\"") { "udp" } else { "tcp" }, family.service());
+        let allow = if keys.contains("allow") { "" } else { "allow = 'everyone'" };
         format!(
             "[[service]]\nname = \"{name}-{family:?}\"\nlisten = \"{listen}\"\nforward = \"{forward}\"\n\
-             backends = [{backends}]\n{keys}\n"
+             backends = [{backends}]\n{allow}\n{keys}\n"
         )
     }
 

@@ -115,6 +115,7 @@ fn the_address_leaves_a_proxy_that_stops_crashes_or_is_not_ready() {
 #[test]
 #[ignore = "needs root, keepalived and curl"]
 fn the_address_leaves_a_nat_balancer_that_stops_crashes_or_is_not_ready() {
-    let config = block("toml", FREE_BIND).replace(FREE_BIND, "forward = \"nat\"");
+    let config =
+        block("toml", FREE_BIND).replace(FREE_BIND, "forward = \"nat\"\nallow = \"everyone\"");
     fails_over(&format!("{config}[packet]\nflows = 16384\n"));
 }

@@ -108,7 +108,12 @@ fn prometheus_counts_the_bytes_sent_and_answers_every_query_that_we_ship() {
     let (far, [proxied, counted, closed]) =
         (Family::V4.backend(0), [(); 3].map(|()| free_address()));
     let config = [
-        service("nat", Family::V4.service(), &[named("far", far)], "forward = \"nat\""),
+        service(
+            "nat",
+            Family::V4.service(),
+            &[named("far", far)],
+            "forward = \"nat\"\nallow = \"everyone\"",
+        ),
         service("proxied", proxied, &[near.toml()], ""),
         service(HOSTILE, counted, &[named(HOSTILE, near.address)], ""),
         service("closed", closed, &[named("dead", free_address())], ""),
@@ -161,7 +166,8 @@ fn prometheus_counts_the_bytes_sent_and_answers_every_query_that_we_ship() {
 fn the_packet_path_counts_the_packets_and_bytes_sent() {
     let lab = Lab::new(1, 1);
     let _server = lab.server(0, false);
-    let keys = "forward = \"nat\"\nprotocol = \"udp\"\n[packet]\nflows = 16384";
+    let keys =
+        "forward = \"nat\"\nallow = \"everyone\"\nprotocol = \"udp\"\n[packet]\nflows = 16384";
     let config = service("nat", Family::V4.service(), &[named("far", Family::V4.backend(0))], keys);
     let balancer = Balancer::start_on(&lab.balancers[0], MAGLEV, &config);
     let socket = lab.client.udp(Family::V4.service());

@@ -105,9 +105,13 @@ fn lives_through_everything(forward: &str, hook: &str) {
     }
     let _servers = [0, 1].map(|n| lab.server(n, direct));
     let backends = [0, 1].map(|n| named(&n.to_string(), Family::V4.backend(n)));
-    let packet = format!("forward = \"{forward}\"\n[packet]\nhook = \"{hook}\"\nflows = 16384");
+    let packet = format!(
+        "forward = \"{forward}\"\nallow = \"everyone\"\n[packet]\nhook = \"{hook}\"\nflows = 16384"
+    );
     let proxied = (Family::V4.balancer(0), 443).into();
-    let announced = format!("forward = \"{forward}\"\nannounce_address = true\nprotocol = \"udp\"");
+    let announced = format!(
+        "forward = \"{forward}\"\nallow = \"everyone\"\nannounce_address = true\nprotocol = \"udp\""
+    );
     let config = [
         service("low-port", proxied, &backends, UNCHECKED),
         service("announced", ([10, 0, 0, 50], 80).into(), &backends, &announced),

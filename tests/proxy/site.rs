@@ -61,6 +61,7 @@ impl Site {
     pub fn config(&self, backends: impl IntoIterator<Item = impl Listed>, options: &str) -> String {
         let backends: Vec<_> = backends.into_iter().map(|backend| backend.toml()).collect();
         let (listen, forward, backends) = (self.service, self.forward, backends.join(", "));
+        let allow = if forward == "nat" { "allow = 'everyone'" } else { "" };
         format!(
             r#"
             [[service]]
@@ -68,6 +69,7 @@ impl Site {
             listen = "{listen}"
             forward = "{forward}"
             backends = [{backends}]
+            {allow}
             {options}
             "#
         )

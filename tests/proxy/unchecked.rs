@@ -88,7 +88,8 @@ fn follows_its_host(forward: &str, family: Family) {
     let lab = Lab::new(1, 2);
     let (host, lost) = (&lab.balancers[0], family.backend(1));
     host.address("lo", &family.service().ip().to_string());
-    let rest = format!("forward = '{forward}'\n[packet]\nflows = 1024\nhook = 'tc'");
+    let rest =
+        format!("forward = '{forward}'\nallow = 'everyone'\n[packet]\nflows = 1024\nhook = 'tc'");
     let file = config(family.service(), &[family.backend(0), lost], &rest);
     let balancer = Balancer::start_on(host, MAGLEV, &file);
     assert_eq!(backend(&balancer, lost)["state"], "up");

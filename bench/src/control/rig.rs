@@ -94,6 +94,7 @@ impl Rig {
             name = "watched"
             listen = "{WATCHED}"
             forward = "{forward}"
+            allow = "everyone"
             hash_on = "source"
             backends = [{a}, {b}]
             {health}
@@ -112,7 +113,7 @@ impl Rig {
             let _ = writeln!(
                 text,
                 "[[service]]\nname = \"s{service}\"\nlisten = \"{SERVICE}:{port}\"\n\
-                 forward = \"{forward}\"\nbackends = {members:?}\n{health}"
+                 forward = \"{forward}\"\nallow = \"everyone\"\nbackends = {members:?}\n{health}"
             );
         }
         text

@@ -154,6 +154,7 @@ fn maglev(host: &Host, forward: Row, udp: bool, setting: &Setting) -> Balancer {
         listen = "{SERVICE}"
         protocol = "{protocol}"
         forward = "{forward}"
+        allow = "everyone"
         backends = ["{BACKEND}"]
         health = {{ kind = "none" }}
         "#

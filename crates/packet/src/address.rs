@@ -55,7 +55,7 @@ impl Family {
 }
 
 /// An IPv6 address as two numbers. An IPv4 address is held in its mapped form, `::ffff:a.b.c.d`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Address {
     pub high: u64,
     pub low: u64,

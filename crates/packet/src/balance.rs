@@ -48,32 +48,37 @@ impl Scratch {
 }
 
 /// Decides what becomes of a frame that arrives at the balancer, and rewrites it to suit.
+///
+/// It has two stages, and neither calls the other, so each has the whole of eBPF's small stack.
+/// XDP joins them by a tail call. Here they are functions, whose calls cost little beside the
+/// work that the kernel has done by TC.
 #[inline(always)]
-pub fn balance<F: Frame>(frame: &mut F, tables: &impl Tables) -> Verdict {
-    // At TC a call costs little beside the kernel's own work, and it leaves the stack to the
-    // rare cases, which only TC handles.
+pub fn balance(frame: &mut impl Frame, tables: &impl Tables) -> Verdict {
     #[inline(never)]
-    fn called(frame: &mut impl Frame, tables: &impl Tables) -> Option<Verdict> {
-        by_family(frame, tables)
+    fn first(frame: &mut impl Frame, tables: &impl Tables) -> Option<Verdict> {
+        first_stage(frame, tables)
     }
-    let common = if F::IS_XDP { by_family(frame, tables) } else { called(frame, tables) };
-    let verdict = common.unwrap_or_else(|| {
-        core::hint::cold_path();
-        any_case(frame, tables)
-    });
-    if let Verdict::Drop(reason) = verdict {
-        Counter::Dropped(reason).add_one(tables);
-    }
-    verdict
+    first(frame, tables).unwrap_or_else(|| second_stage(frame, tables))
 }
 
-/// Each family has its own copy of the common case, which never tests the family again.
+/// Handles the common case, or leaves the frame for [`second_stage`].
 #[inline(always)]
-fn by_family(frame: &mut impl Frame, tables: &impl Tables) -> Option<Verdict> {
+pub fn first_stage(frame: &mut impl Frame, tables: &impl Tables) -> Option<Verdict> {
+    // Each family has its own copy, which never tests the family again.
     match parse::family(frame)? {
         Family::V4 => common_case(frame, tables, Family::V4),
         Family::V6 => common_case(frame, tables, Family::V6),
     }
+}
+
+/// Handles any frame.
+#[inline(always)]
+pub fn second_stage(frame: &mut impl Frame, tables: &impl Tables) -> Verdict {
+    let verdict = any_case(frame, tables);
+    if let Verdict::Drop(reason) = verdict {
+        Counter::Dropped(reason).add_one(tables);
+    }
+    verdict
 }
 
 /// A plain packet for a direct-return service, whose flow needs no bookkeeping.
@@ -84,9 +89,16 @@ fn by_family(frame: &mut impl Frame, tables: &impl Tables) -> Option<Verdict> {
 fn common_case(frame: &mut impl Frame, tables: &impl Tables, family: Family) -> Option<Verdict> {
     let packet = Packet::plain(frame, family)?;
     let flow = Flow::of(tables, &packet).filter(|flow| !flow.service.flags().has(Flags::NAT))?;
+    if flow.service.flags().has(Flags::ALLOW) && !flow.needs_entry() {
+        return None;
+    }
     let slot = flow.settled(tables).filter(|slot| slot.owner != Id::NONE)?;
     let wrapping = Wrapping::of(tables, &flow, slot.index);
     match direct::deliver(frame, tables, &packet, slot.owner, &wrapping) {
+        Outcome::Done(Verdict::Drop(reason)) => {
+            Counter::Dropped(reason).add_one(tables);
+            Some(Verdict::Drop(reason))
+        }
         Outcome::Done(verdict) => Some(verdict),
         _ => None,
     }
@@ -129,6 +141,7 @@ fn handle<F: Frame>(frame: &mut F, tables: &impl Tables, scratch: &mut Scratch) 
     };
     match sent {
         Outcome::Done(verdict) => verdict,
+        Outcome::Refuse(Reason::NotAllowed) => Verdict::Drop(Reason::NotAllowed),
         // An answer must leave with the frame's VLAN tag.
         _ if F::IS_XDP => Verdict::Pass,
         Outcome::Refuse(reason) => reply::refuse(frame, tables, packet, reason),
@@ -148,6 +161,7 @@ fn target(
         Some(flow) if flow.service.flags().has(Flags::NAT) => {
             nat::from_client(frame, tables, flow, search)
         }
+        Some(flow) if !flow.is_allowed(tables) => Target::Refuse(Reason::NotAllowed),
         Some(flow) => match flow.backend(tables) {
             Id::NONE => match earlier_owner(tables, flow) {
                 Id::NONE => Target::Refuse(Reason::NoBackend),
@@ -189,7 +203,7 @@ fn deliver(frame: &mut impl Frame, tables: &impl Tables, packet: &Packet, id: Id
 #[inline(always)]
 fn service_address(tables: &impl Tables, packet: &Packet) -> Option<Flags> {
     let listener = Listener::of_address(packet.tuple.destination);
-    Directory::published(tables.root()?).get(tables, &listener).map(Service::flags)
+    Directory::published(tables.root()?).get(tables, &listener.key()).map(Service::flags)
 }
 
 #[inline(never)]

@@ -12,7 +12,7 @@ use crate::parse::{Kind, Packet};
 use crate::service::{self, Directory, Flags, Service, Slot};
 use crate::tables::{Bits, HIGH, LOW, Map, Root, SYN_ROWS, Word};
 use crate::wire::tcp;
-use crate::{Tables, Tuple, nat};
+use crate::{Tables, Tuple, allow, nat};
 
 /// One packet's flow, and where to look it up.
 pub(crate) struct Flow<'a> {
@@ -42,6 +42,19 @@ impl<'a> Flow<'a> {
         Some(Self { packet, service, root, key: key(root, packet) })
     }
 
+    /// Whether the packet goes by its flow's entry, if there is one.
+    #[inline(always)]
+    pub fn needs_entry(&self) -> bool {
+        self.service.flags().has(Flags::TRACKING) && !self.packet.is_syn()
+    }
+
+    /// As under NAT and the proxy, a flow that is open goes on whatever `allow` says now.
+    #[inline(never)]
+    pub fn is_allowed(&self, tables: &impl Tables) -> bool {
+        allow::allows(tables, self.service, &self.packet.tuple.source)
+            || self.needs_entry() && self.known(tables, tables.now()).is_some()
+    }
+
     /// The backend for this packet, or none if no backend takes new flows.
     #[inline(always)]
     pub fn backend(&self, tables: &impl Tables) -> Id {
@@ -62,7 +75,7 @@ impl<'a> Flow<'a> {
     pub fn settled(&self, tables: &impl Tables) -> Option<Slot> {
         let packet = self.packet;
         let tracking = self.service.flags().has(Flags::TRACKING);
-        if tracking && !packet.is_syn() {
+        if self.needs_entry() {
             let (_, entry) = self.bucket(tables)?.find()?;
             let settled = entry.is_settled(tables.now(), self.service.idle_timeout())
                 && !packet.has(tcp::FIN | tcp::RST)

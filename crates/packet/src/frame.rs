@@ -60,6 +60,8 @@ reasons! {
     UnknownFlow = "unknown_flow",
     /// Live NAT flows hold every source port for the backend, or the whole table.
     NoSourcePort = "no_source_port",
+    /// The client is outside the service's `allow`.
+    NotAllowed = "not_allowed",
 }
 
 /// What new room in a frame is for. Offloads need to know.

@@ -15,6 +15,7 @@
 mod access;
 mod address;
 pub mod agent;
+pub mod allow;
 pub mod backend;
 mod balance;
 mod buffer;
@@ -40,7 +41,7 @@ mod wire;
 
 pub use access::{Value, opaque};
 pub use address::{Address, Family, Tuple};
-pub use balance::{Scratch, balance};
+pub use balance::{Scratch, balance, first_stage, second_stage};
 pub use buffer::Buffer;
 pub use choose::locate;
 pub use frame::{Change, Frame, Reason, Room, Verdict};

@@ -6,6 +6,7 @@
 use core::sync::atomic::Ordering::Release;
 
 use crate::access::steps;
+use crate::allow::Allow;
 use crate::backend::Id;
 use crate::hash::{mix, spread};
 use crate::table::Table;
@@ -28,6 +29,8 @@ impl Listener {
     const PORT: Bits = Bits::new(0, 16);
     const PROTOCOL: Bits = Bits::new(16, 8);
     const USED: Bits = Bits::new(24, 1);
+    /// In place of the protocol, for the entry that holds a service's [`Extras`].
+    const EXTRAS_OF: Bits = Bits::new(25, 7);
 
     #[inline(always)]
     pub const fn of_address(address: Address) -> Self {
@@ -40,10 +43,30 @@ impl Listener {
         Self::PORT.put(self.port) | Self::PROTOCOL.put(self.protocol) | Self::USED.put(true)
     }
 
+    /// The key of the service's own entry.
+    #[inline(always)]
+    pub fn key(&self) -> Key {
+        Key { address: self.address, rest: self.pack() }
+    }
+
+    /// The key of the entry that holds its [`Extras`].
+    #[inline(always)]
+    pub fn extras_key(&self) -> Key {
+        let rest = Self { protocol: 0, ..*self }.pack() | Self::EXTRAS_OF.put(self.protocol);
+        Key { address: self.address, rest }
+    }
+
     #[inline(always)]
     pub(crate) fn unpack(address: Address, word: u64) -> Self {
         Self { address, port: Self::PORT.of(word) as u16, protocol: Self::PROTOCOL.of(word) as u8 }
     }
+}
+
+/// What an entry of the directory is found by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    address: Address,
+    rest: u64,
 }
 
 /// A service's options, and the arena rows at which its parts start (0 for none).
@@ -60,8 +83,15 @@ pub struct Settings {
     pub chains: u32,
 }
 
+/// What only some services have. It stands in a second entry of the directory, which is read only
+/// where a flag of the service's own entry calls for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Flags(u8);
+pub struct Extras {
+    pub allow: Allow,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags(u16);
 
 impl Flags {
     pub const TRACKING: Self = Self(1);
@@ -72,6 +102,8 @@ impl Flags {
     pub const LOCAL: Self = Self(16);
     /// No source address is the host's, so NAT may use the host's ports too.
     pub const OWN_SOURCES: Self = Self(32);
+    /// Only the clients in its [`Extras::allow`] are served.
+    pub const ALLOW: Self = Self(64);
 
     #[must_use]
     pub const fn with(self, flag: Self, on: bool) -> Self {
@@ -94,15 +126,17 @@ impl Service<'_> {
     const TABLE: usize = 3;
     const HISTORY_AND_TIMEOUT: usize = 4;
     const SOURCES: usize = 5;
+    /// In an entry of extras.
+    const ALLOW: usize = 5;
     const CHAINS_AND_LIST: usize = 6;
     const SHAPE: usize = 7;
     const V4_SOURCES: Bits = Bits::new(32, 16);
     const V6_SOURCES: Bits = Bits::new(48, 16);
 
-    pub fn write(self, listener: &Listener, settings: &Settings) {
+    pub fn write(self, key: &Key, settings: &Settings) {
         let [v4, v6] = settings.source_counts;
-        listener.address.store(self.0, Self::ADDRESS);
-        self.0[Self::KEY_AND_FLAGS].set(listener.pack() | HIGH.put(settings.flags.0));
+        key.address.store(self.0, Self::ADDRESS);
+        self.0[Self::KEY_AND_FLAGS].set(key.rest | HIGH.put(settings.flags.0));
         let [table, shape, list] = settings.table.pack();
         self.0[Self::TABLE].set(table);
         self.0[Self::SHAPE].set(shape);
@@ -113,6 +147,22 @@ impl Service<'_> {
         self.0[Self::CHAINS_AND_LIST].set(LOW.put(settings.chains) | list);
     }
 
+    pub fn write_extras(self, key: &Key, extras: &Extras) {
+        self.write(key, &Settings::default());
+        self.0[Self::ALLOW].set(LOW.put(extras.allow.start) | HIGH.put(extras.allow.edges));
+    }
+
+    pub fn extras(self) -> Extras {
+        Extras { allow: self.allow() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn allow(self) -> Allow {
+        let word = self.0[Self::ALLOW].get();
+        Allow { start: LOW.of(word) as u32, edges: HIGH.of(word) as u32 }
+    }
+
+    #[inline(always)]
     pub fn listener(self) -> Listener {
         Listener::unpack(Address::load(self.0, Self::ADDRESS), self.0[Self::KEY_AND_FLAGS].get())
     }
@@ -131,7 +181,7 @@ impl Service<'_> {
 
     #[inline(always)]
     pub(crate) fn flags(self) -> Flags {
-        Flags(HIGH.of(self.0[Self::KEY_AND_FLAGS].get()) as u8)
+        Flags(HIGH.of(self.0[Self::KEY_AND_FLAGS].get()) as u16)
     }
 
     #[inline(always)]
@@ -215,17 +265,16 @@ impl Directory {
         root.directory().store(LOW.put(self.start) | HIGH.put(self.rows), Release);
     }
 
-    /// The first of the rows in which a listener may stand.
+    /// The first of the rows in which an entry may stand.
     #[inline(always)]
-    fn home(self, listener: &Listener) -> u32 {
-        let address = listener.address;
-        let hash = mix(mix(address.high, address.low.rotate_left(32)), listener.pack());
+    fn home(self, Key { address, rest }: &Key) -> u32 {
+        let hash = mix(mix(address.high, address.low.rotate_left(32)), *rest);
         self.start.wrapping_add(spread(hash, self.rows.wrapping_sub(MAX_PROBES)))
     }
 
-    /// The arena rows in which a listener may stand. It must take the first that is free.
-    pub fn places(self, listener: &Listener) -> core::ops::Range<u32> {
-        self.home(listener)..self.home(listener) + MAX_PROBES
+    /// The arena rows in which an entry may stand. It must take the first that is free.
+    pub fn places(self, key: &Key) -> core::ops::Range<u32> {
+        self.home(key)..self.home(key) + MAX_PROBES
     }
 
     pub fn entries(self, tables: &impl Tables) -> impl Iterator<Item = Service<'_>> {
@@ -235,16 +284,12 @@ impl Directory {
     }
 
     #[inline(always)]
-    pub(crate) fn get<'a>(
-        self,
-        tables: &'a impl Tables,
-        listener: &Listener,
-    ) -> Option<Service<'a>> {
-        let home = self.home(listener);
+    pub fn get<'a>(self, tables: &'a impl Tables, wanted: &Key) -> Option<Service<'a>> {
+        let home = self.home(wanted);
         for probe in steps(MAX_PROBES as usize) {
             let row = tables.row(Map::Arena, home.wrapping_add(probe as u32))?;
             let key = LOW.of(row[Service::KEY_AND_FLAGS].get());
-            if key == listener.pack() && Address::load(row, Service::ADDRESS) == listener.address {
+            if key == wanted.rest && Address::load(row, Service::ADDRESS) == wanted.address {
                 return Some(Service(row));
             }
             core::hint::cold_path();
@@ -259,8 +304,8 @@ impl Directory {
     #[inline(always)]
     pub(crate) fn find<'a>(self, tables: &'a impl Tables, tuple: &Tuple) -> Option<Service<'a>> {
         let Tuple { destination: address, destination_port: port, protocol, .. } = *tuple;
-        self.get(tables, &Listener { address, port, protocol })
-            .or_else(|| self.get(tables, &Listener { address, port: 0, protocol }))
+        self.get(tables, &Listener { address, port, protocol }.key())
+            .or_else(|| self.get(tables, &Listener { address, port: 0, protocol }.key()))
     }
 }
 
@@ -268,4 +313,10 @@ impl Directory {
 #[inline(never)]
 pub(crate) fn find<'a>(tables: &'a impl Tables, tuple: &Tuple) -> Option<Service<'a>> {
     Directory::published(tables.root()?).find(tables, tuple)
+}
+
+/// The entry that holds a service's [`Extras`].
+#[inline(never)]
+pub(crate) fn extras<'a>(tables: &'a impl Tables, service: Service) -> Option<Service<'a>> {
+    Directory::published(tables.root()?).get(tables, &service.listener().extras_key())
 }

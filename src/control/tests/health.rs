@@ -209,7 +209,10 @@ fn direct_return_services_each_probe_their_own_path() {
         let sim = Sim::cold(&(web(&[1], rest) + &service_file(1, &pool(&[1]), rest)));
         sim.control.probes().map(|(id, _)| id).collect::<std::collections::HashSet<_>>().len()
     };
-    assert_eq!(["", "forward = \"nat\"", "forward = \"l2\""].map(probes), [1, 1, 2]);
+    assert_eq!(
+        ["", "forward = \"nat\"\nallow = \"everyone\"", "forward = \"l2\""].map(probes),
+        [1, 1, 2]
+    );
 }
 
 #[test]

@@ -50,7 +50,7 @@ fn a_family_goes_only_when_dns_says_so() {
 
 #[test]
 fn records_that_the_service_cannot_use_are_left_out() {
-    let mut sim = Sim::new(&by_name("forward = \"nat\"\ntable_size = 2"));
+    let mut sim = Sim::new(&by_name("forward = \"nat\"\nallow = \"everyone\"\ntable_size = 2"));
     answer(&mut sim, dual_stack());
     assert_eq!(sim.serving(), "10.0.0.1:80");
     answer(&mut sim, records(&[1, 2, 3]));

@@ -1,4 +1,4 @@
-//! Where the parts of a service, and the directory, lie in the arena.
+//! Where the parts of a service lie in the arena.
 
 use super::space::Space;
 use crate::{
@@ -8,17 +8,64 @@ use crate::{
 };
 use maglev_packet::{
     Address,
+    allow::Allow,
     backend::Id,
     chain,
     history::{self, Histories},
-    service::{Directory, Flags, Listener, Settings},
+    service::{Extras, Flags, Settings},
     table::Table,
     tables::Map,
 };
-use std::{
-    collections::{BTreeMap, HashMap},
-    ops::Range,
-};
+use std::{net::IpAddr, ops::Range};
+
+/// Where all the parts of one service lie.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    /// Its table has size 0 while there is none yet.
+    pub settings: Settings,
+    pub extras: Extras,
+}
+
+impl Layout {
+    /// Every run of rows that it uses.
+    pub fn parts(&self) -> impl Iterator<Item = Range<u32>> + use<> {
+        let parts = extents(&self.settings).into_iter().chain([allow_rows(self.extras.allow)]);
+        parts.filter(|rows| !rows.is_empty())
+    }
+
+    /// Finds rows for a service's `allow`, unless the list that is there will do.
+    pub fn place_allow(&mut self, maps: &Maps, space: &mut Space, config: &config::Service) {
+        self.settings.flags = self.settings.flags.with(Flags::ALLOW, config.allow.is_some());
+        let (words, old) = (allow_words(config), self.extras.allow);
+        let edges = words.len() as u32 / 2;
+        let there = maps::read(maps.arena(allow_rows(old)));
+        if old.edges != edges || there.zip(words).any(|(there, wanted)| there != wanted) {
+            let rows = allow_rows(Allow { start: 0, edges }).end;
+            self.extras.allow =
+                Allow { start: if rows == 0 { 0 } else { space.take(rows) }, edges };
+        }
+    }
+
+    pub fn write_allow(&self, maps: &Maps, config: &config::Service) {
+        maps::fill(maps.arena(allow_rows(self.extras.allow)), allow_words(config));
+    }
+}
+
+fn allow_rows(Allow { start, edges }: Allow) -> Range<u32> {
+    start..start + (2 * edges).div_ceil(Map::Arena.words() as u32)
+}
+
+/// The edges of the allowed networks of the service's family.
+fn allow_words(config: &config::Service) -> Vec<u64> {
+    let number = |ip: IpAddr| {
+        let Address { high, low } = ip.into();
+        u128::from(high) << 64 | u128::from(low)
+    };
+    let networks = config.allow.iter().flat_map(config::Allow::networks);
+    let ours = networks.filter(|network| network.addr().is_ipv4() == config.listen.is_ipv4());
+    let edges = ours.flat_map(|n| [Some(number(n.addr())), number(n.broadcast()).checked_add(1)]);
+    edges.flatten().flat_map(|edge| [(edge >> 64) as u64, edge as u64]).collect()
+}
 
 /// The rows of a service's table, history, source addresses and chains.
 pub fn extents(settings: &Settings) -> [Range<u32>; 4] {
@@ -129,28 +176,4 @@ pub fn mark_moves(maps: &Maps, old: &Settings, new: &Settings, now: u32) {
 pub fn histories<'a>(maps: &'a Maps, settings: &Settings) -> Option<Histories<'a>> {
     let words = maps.arena(extents(settings)[1].clone());
     (settings.history != 0).then(|| Histories::new(words, settings.table.size))
-}
-
-/// Finds a directory, as small as will do, in which every listener has a place.
-pub fn arrange(
-    space: &mut Space,
-    wanted: &HashMap<Listener, Settings>,
-) -> (Directory, BTreeMap<u32, (Listener, Settings)>) {
-    let mut rows = 4 * wanted.len() as u32 + 32;
-    loop {
-        let directory = Directory { start: space.take(rows), rows };
-        let mut entries = BTreeMap::new();
-        // Services choose first, since their packets are the many.
-        let (services, addresses): (Vec<_>, Vec<_>) =
-            wanted.iter().partition(|(l, _)| l.protocol != 0);
-        let placed = services.into_iter().chain(addresses).all(|(listener, settings)| {
-            let free = directory.places(listener).find(|row| !entries.contains_key(row));
-            free.map(|row| entries.insert(row, (*listener, *settings))).is_some()
-        });
-        if placed {
-            return (directory, entries);
-        }
-        space.give_back(directory.extent());
-        rows += rows / 2;
-    }
 }

@@ -4,6 +4,7 @@
 //! [published](Store::publish), which writes new tables beside the old and swaps one word. The
 //! old ones' rows are used again only after [`Store::reclaim`].
 
+mod directory;
 mod layout;
 mod owners;
 pub mod roster;
@@ -18,19 +19,19 @@ use crate::{
     plane::Chains,
     snapshot::{Service, Snapshot},
 };
-use layout::{arrange, extents, histories, lay_out, mark_moves, same_slots, source_addresses};
+use directory::Draft;
+use layout::{Layout, extents, histories, lay_out, mark_moves, same_slots, source_addresses};
 use maglev_packet::{
     Tables,
     backend::{Id, Identity},
-    service::{self, Directory, Flags, Listener, Settings},
+    service::{Directory, Flags, Listener},
     table::Table,
-    tables::Map,
 };
 use roster::Roster;
 use second_chance::{SecondChance, Standings};
 use space::Space;
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     net::IpAddr,
     ops::Range,
     sync::Arc,
@@ -39,8 +40,7 @@ use std::{
 /// A service as the arena has it.
 #[derive(Clone, Default)]
 struct Installed {
-    /// Its table has size 0 while there is none yet.
-    settings: Settings,
+    layout: Layout,
     /// What it was made from; nothing if it was adopted.
     service: Option<Arc<Service>>,
     /// The id of each of that service's backends.
@@ -63,9 +63,7 @@ pub struct Staged {
     /// Whether any service gains or loses a backend.
     pub has_other_backends: bool,
     services: HashMap<Listener, Installed>,
-    directory: Directory,
-    /// What each row of the directory holds.
-    entries: BTreeMap<u32, (Listener, Settings)>,
+    directory: Draft,
     space: Space,
     now: u32,
 }
@@ -78,7 +76,8 @@ impl Staged {
 
     /// The rows that services which have no table yet will want once their checks are in.
     pub fn awaited_rows(&self) -> u32 {
-        let waiting = self.services.values().filter(|installed| installed.settings.table.size == 0);
+        let waiting =
+            self.services.values().filter(|installed| installed.layout.settings.table.size == 0);
         let rows = waiting.filter_map(|Installed { service, ids, .. }| {
             let size = service.as_ref()?.config.table_size.get();
             Some(Table::new(size, ids.len(), |_| 0).extent().end)
@@ -90,21 +89,11 @@ impl Staged {
 impl Store {
     /// Carries on from whatever `maps` holds, which may be nothing.
     pub fn adopt(maps: &Maps) -> Self {
+        let adopt = |layout| Installed { layout, is_adopted: true, ..Default::default() };
+        let services: HashMap<_, _> =
+            directory::read(maps).map(|(listener, layout)| (listener, adopt(layout))).collect();
+        let used = services.values().flat_map(|installed| installed.layout.parts());
         let directory = Directory::published(maps.head());
-        let adopted = directory.entries(maps).filter(|entry| entry.listener().protocol != 0);
-        let services: HashMap<_, _> = adopted
-            .map(|entry| {
-                (
-                    entry.listener(),
-                    Installed {
-                        settings: entry.settings(),
-                        is_adopted: true,
-                        ..Default::default()
-                    },
-                )
-            })
-            .collect();
-        let used = services.values().flat_map(|installed| extents(&installed.settings));
         Self {
             roster: Roster::adopt(maps),
             space: Space::around(used.chain(Some(directory.extent()))),
@@ -142,39 +131,30 @@ impl Store {
                 // A restart while DNS is down must not take that table away either.
                 if !(service.starting || old.is_adopted && service.backends.is_empty()) {
                     new.is_adopted = false;
-                    new.settings = lay_out(maps, &mut space, &old.settings, service, &new.ids);
+                    new.layout.settings =
+                        lay_out(maps, &mut space, &old.layout.settings, service, &new.ids);
                 }
+                new.layout.place_allow(maps, &mut space, &service.config);
             }
             let own = !service.config.source_addresses.iter().any(|source| local.contains(source));
-            let own = own && new.settings.sources != 0;
-            new.settings.flags = new.settings.flags.with(Flags::OWN_SOURCES, own);
+            let own = own && new.layout.settings.sources != 0;
+            new.layout.settings.flags = new.layout.settings.flags.with(Flags::OWN_SOURCES, own);
             services.insert(listener, new);
         }
 
-        let mut wanted = HashMap::new();
-        for (&listener, installed) in services.iter().filter(|(_, s)| s.settings.table.size != 0) {
-            let flags = installed
-                .settings
-                .flags
-                .with(Flags::LOCAL, local.contains(&listener.address.into()));
-            wanted.insert(listener, Settings { flags, ..installed.settings });
-            wanted.insert(
-                Listener::of_address(listener.address),
-                Settings { flags, ..Default::default() },
-            );
-        }
-        let (directory, entries) = arrange(&mut space, &wanted);
+        let layouts = services.iter().map(|(listener, installed)| (listener, &installed.layout));
+        let directory = Draft::new(&mut space, layouts, local);
         let is_same = |(listener, new): (_, &Installed)| {
             self.services.get(listener).is_some_and(|old| old.ids == new.ids)
         };
         let has_other_backends =
             services.len() != self.services.len() || !services.iter().all(is_same);
-        Ok(Staged { has_other_backends, services, directory, entries, space, now })
+        Ok(Staged { has_other_backends, services, directory, space, now })
     }
 
     /// Makes a staged change live. The arena must have [`Staged::rows`].
     pub fn publish(&mut self, maps: &Maps, staged: Staged) {
-        let Staged { services, directory, entries, space, now, .. } = staged;
+        let Staged { services, directory, space, now, .. } = staged;
         let mut old = std::mem::replace(&mut self.services, services);
         for (listener, new) in &self.services {
             let old = old.remove(listener).unwrap_or_default();
@@ -182,17 +162,19 @@ impl Store {
             if !old.is_of(service) {
                 self.roster.follow(maps, listener, Some((service, &new.ids)), now);
             }
-            let [table, _, sources, _] = extents(&new.settings);
-            if new.settings.sources != old.settings.sources {
+            let [table, _, sources, _] = extents(&new.layout.settings);
+            if new.layout.settings.sources != old.layout.settings.sources {
                 let addresses = source_addresses(&service.config).into_iter();
                 maps::fill(maps.arena(sources), addresses.flat_map(|a| [a.high, a.low]));
             }
-            if new.settings.chains == 0 {
+            if new.layout.settings.chains == 0 {
                 self.second_chances.remove(listener);
             }
-            if new.settings.table != old.settings.table && new.settings.chains != 0 {
-                if !same_slots(&old.settings, &new.settings) {
-                    if old.settings.chains != 0 {
+            if new.layout.settings.table != old.layout.settings.table
+                && new.layout.settings.chains != 0
+            {
+                if !same_slots(&old.layout.settings, &new.layout.settings) {
+                    if old.layout.settings.chains != 0 {
                         let name = &service.config.name;
                         tracing::warn!("service {name:?} has new slots, so open flows may break");
                     }
@@ -200,29 +182,26 @@ impl Store {
                 }
                 let standings = Standings::new(maps, &self.roster, listener, service, &new.ids);
                 let state = self.second_chances.entry(*listener);
-                let state = state.or_insert_with(|| SecondChance::adopt(maps, &old.settings));
+                let state =
+                    state.or_insert_with(|| SecondChance::adopt(maps, &old.layout.settings));
                 state.write(maps, &standings, new, service, now);
-            } else if new.settings.table != old.settings.table {
-                new.settings.table.write(maps.arena(table), &new.ids, service.slots());
-                mark_moves(maps, &old.settings, &new.settings, now);
+            } else if new.layout.settings.table != old.layout.settings.table {
+                new.layout.settings.table.write(maps.arena(table), &new.ids, service.slots());
+                mark_moves(maps, &old.layout.settings, &new.layout.settings, now);
             }
-            let pairs = extents(&old.settings).into_iter().zip(extents(&new.settings));
-            self.retired.extend(pairs.filter(|(old, new)| old != new).map(|(old, _)| old));
+            if new.layout.extras.allow != old.layout.extras.allow {
+                new.layout.write_allow(maps, &service.config);
+            }
+            let is_kept = |rows: &Range<u32>| new.layout.parts().any(|kept| kept == *rows);
+            self.retired.extend(old.layout.parts().filter(|rows| !is_kept(rows)));
         }
         for (listener, removed) in old {
             self.roster.follow(maps, &listener, None, now);
             self.second_chances.remove(&listener);
-            self.retired.extend(extents(&removed.settings));
+            self.retired.extend(removed.layout.parts());
         }
 
-        maps::fill(maps.arena(directory.extent()), std::iter::repeat(0));
-        for (&row, (listener, settings)) in &entries {
-            let row = maps.row(Map::Arena, row).expect("the arena has the staged rows");
-            service::Service(row).write(listener, settings);
-        }
-        let before = Directory::published(maps.head());
-        directory.publish(maps.head());
-        self.retired.push(before.extent());
+        self.retired.push(directory.publish(maps));
         self.retired.retain(|rows| !rows.is_empty());
         self.space = space;
     }
@@ -265,7 +244,7 @@ impl Store {
     /// Forgets a service's marks that have run out.
     pub fn age(&self, maps: &Maps, listener: &Listener) {
         if let Some(histories) =
-            self.services.get(listener).and_then(|s| histories(maps, &s.settings))
+            self.services.get(listener).and_then(|s| histories(maps, &s.layout.settings))
         {
             histories.age(maps, maps.now());
         }

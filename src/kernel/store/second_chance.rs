@@ -68,8 +68,8 @@ impl SecondChance {
             Some(at) if at > now => Wait::Running,
             Some(_) => Wait::Over,
         };
-        self.slots.resize(new.settings.table.size as usize, Slot::default());
-        let [table, _, _, chains] = extents(&new.settings).map(|rows| maps.arena(rows));
+        self.slots.resize(new.layout.settings.table.size as usize, Slot::default());
+        let [table, _, _, chains] = extents(&new.layout.settings).map(|rows| maps.arena(rows));
         let (mut ids, before) = (Vec::new(), self.overflows);
         let places = chains.chunks(chain::WORDS_PER_SLOT);
         for ((index, slot), place) in self.slots.iter_mut().enumerate().zip(places) {
@@ -90,7 +90,7 @@ impl SecondChance {
         let places: HashMap<_, u16> = new.ids.iter().copied().zip(0..).collect();
         let owners: Vec<_> =
             self.slots.iter().filter_map(|slot| places.get(&slot.owner).copied()).collect();
-        new.settings.table.write(table, &new.ids, &owners);
+        new.layout.settings.table.write(table, &new.ids, &owners);
 
         let checks =
             service.config.health.as_ref().map_or(Duration::ZERO, |health| health.interval);

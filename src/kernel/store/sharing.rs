@@ -47,7 +47,7 @@ impl Store {
     /// The backends that a slot's packets try, in order.
     pub fn chain(&self, maps: &Maps, service: &config::Service, hash: u64) -> Vec<Name> {
         let installed = self.services.get(&roster::listener(service));
-        let Some(settings) = installed.map(|i| i.settings).filter(|s| s.chains != 0) else {
+        let Some(settings) = installed.map(|i| i.layout.settings).filter(|s| s.chains != 0) else {
             return Vec::new();
         };
         let slot = (hash % u64::from(settings.table.size)) as u32;

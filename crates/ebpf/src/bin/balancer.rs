@@ -11,16 +11,29 @@ use core::sync::atomic::AtomicU64;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps};
 use aya_ebpf::helpers::{bpf_get_smp_processor_id, bpf_jiffies64, bpf_loop};
-use aya_ebpf::macros::{btf_map, classifier, xdp};
+use aya_ebpf::macros::{btf_map, classifier, map, xdp};
+use aya_ebpf::maps::ProgramArray;
 use aya_ebpf::programs::{TcContext, XdpContext};
 use maglev_ebpf::{ScratchMap, Skb, Xdp};
 use maglev_packet::tables::{JIFFY_SHIFT, Map, Row};
-use maglev_packet::{Scratch, Tables, Verdict, balance, probe};
+use maglev_packet::{Scratch, Tables, Verdict, balance, first_stage, probe, second_stage};
 
 #[xdp(frags)]
 pub fn maglev_xdp(context: XdpContext) -> u32 {
     let mut frame = Xdp::new(&context);
-    let verdict = balance(&mut frame, &Maps);
+    if let Some(verdict) = first_stage(&mut frame, &Maps) {
+        return frame.act(verdict);
+    }
+    // SAFETY: nothing here needs dropping.
+    unsafe { MAGLEV_STAGES.tail_call(&context, 0) };
+    // The kernel empties the array if its pin and the daemon both go. TC then does the work.
+    frame.act(Verdict::Pass)
+}
+
+#[xdp(frags)]
+pub fn maglev_xdp_2(context: XdpContext) -> u32 {
+    let mut frame = Xdp::new(&context);
+    let verdict = second_stage(&mut frame, &Maps);
     frame.act(verdict)
 }
 
@@ -61,6 +74,10 @@ static MAGLEV_BARRIER: ArrayOfMaps<Array<u32, 1>, 1> = ArrayOfMaps::new();
 
 #[btf_map]
 static MAGLEV_SCRATCH: ScratchMap = ScratchMap::new();
+
+/// Holds XDP's second stage.
+#[map]
+static MAGLEV_STAGES: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
 struct Maps;
 

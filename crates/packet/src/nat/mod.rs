@@ -23,7 +23,7 @@ use crate::parse::{Kind, Packet};
 use crate::service::Flags;
 use crate::tables::{Root, Word};
 use crate::wire::{Field, Header, ethernet, ipv4};
-use crate::{Family, Frame, Reason, Tables, Tuple, Verdict, fragments, rewrite};
+use crate::{Family, Frame, Reason, Tables, Tuple, Verdict, allow, fragments, rewrite};
 
 /// Finds or opens the session of a packet for a NAT service.
 #[inline(never)]
@@ -45,10 +45,16 @@ pub(crate) fn from_client<F: Frame>(
         return Target::Host;
     }
     if row == index::NONE && !F::IS_XDP {
-        if packet.tuple.is_tcp() && !packet.is_syn() {
-            // The host may have the connection, from the proxy. If not, it sends the reset.
-            let is_local = flow.service.flags().has(Flags::LOCAL);
-            return if is_local { Target::Host } else { Target::Refuse(Reason::UnknownFlow) };
+        let is_stray = packet.tuple.is_tcp() && !packet.is_syn();
+        // The host may have the connection, from the proxy. If not, it sends the reset.
+        if is_stray && flow.service.flags().has(Flags::LOCAL) {
+            return Target::Host;
+        }
+        if !allow::allows(tables, flow.service, &packet.tuple.source) {
+            return Target::Refuse(Reason::NotAllowed);
+        }
+        if is_stray {
+            return Target::Refuse(Reason::UnknownFlow);
         }
         let id = flow.slot_apart(tables).owner;
         if let Some(reason) = obstacle(tables, id) {

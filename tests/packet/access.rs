@@ -1,0 +1,93 @@
+//! Who can reach what through the packet path.
+
+use crate::{bench::*, site::*, under};
+use maglev_testkit::{
+    lab::Family::{self, V4},
+    packets::*,
+};
+use std::net::{IpAddr, SocketAddr};
+
+const MODES: [&str; 4] = [
+    "forward = 'nat'",
+    "forward = 'l2'",
+    "forward = 'ipip'\ntracking = false",
+    "forward = 'gue'\nsecond_chance = true",
+];
+
+/// Random networks and clients, which lie close together.
+fn the_packet_path_allows_whom_the_proxy_does(place: Place) {
+    let mut random = fastrand::Rng::with_seed(2);
+    for (mode, family) in MODES.into_iter().flat_map(|mode| Family::BOTH.map(|f| (mode, f))) {
+        let address = |n: u16| -> IpAddr {
+            let [high, low] = n.to_be_bytes();
+            if family == V4 { [11, 0, high, low].into() } else { [1, 0, 0, n, 0, 0, 0, n].into() }
+        };
+        let config = |networks: &[String]| {
+            service(family.service(), [family.backend(0)], &format!("{mode}\nallow = {networks:?}"))
+        };
+        let mut bench = Bench::new(place, 65536, &config(&["everyone".into()]));
+        let mut allowed = 0;
+        for (round, count) in [1, 2, 7, 300, 3].into_iter().enumerate() {
+            let network = |_| {
+                let length = if family == V4 { 32 } else { 64 } - random.u8(..7);
+                ipnet::IpNet::new(address(random.u16(..4000)), length).unwrap().trunc()
+            };
+            let networks: Vec<_> = (0..count).map(network).collect();
+            let mut listed: Vec<_> = networks.iter().map(ToString::to_string).collect();
+            listed.push(if family == V4 { "::/0" } else { "0.0.0.0/0" }.into());
+            bench.reload(&config(&listed));
+            let edges = networks.iter().flat_map(|network| [network.addr(), network.broadcast()]);
+            for (n, ip) in edges.chain((0..4000).step_by(9).map(address)).enumerate() {
+                let from = SocketAddr::new(ip, (round * 2000 + n) as u16);
+                let is_listed = networks.iter().any(|network| network.contains(&ip));
+                assert_eq!(bench.snapshot().services[0].config.allows(ip), is_listed);
+                for flags in [ACK, SYN] {
+                    let fate =
+                        bench.send(&Ip::tcp(from, family.service(), &Segment::new(flags, 1, 1)));
+                    assert_eq!(fate != Fate::Dropped, is_listed, "{mode}: {ip} in {listed:?}");
+                }
+                allowed += usize::from(is_listed);
+            }
+        }
+        assert!(allowed > 600 && bench.drops("not_allowed") > 2000);
+    }
+}
+
+#[test]
+fn allow_holds_natively() {
+    the_packet_path_allows_whom_the_proxy_does(Place::Native);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn allow_holds_in_the_kernel() {
+    the_packet_path_allows_whom_the_proxy_does(Place::Xdp);
+}
+
+#[test]
+fn a_new_list_holds_while_an_adopted_table_still_serves() {
+    let config =
+        |allow| service(V4.service(), [V4.backend(0)], &format!("forward = 'nat'\n{allow}"));
+    let mut bench = Bench::new(Place::Native, 1024, &config("allow = '::/0'"));
+    let open = Bench::new(Place::Native, 1024, &config("allow = 'everyone'")).snapshot();
+    bench.apply(&open);
+    bench.path.restart();
+    bench.alter(|service| (service.starting, service.table) = (true, None));
+    let syn = Ip::tcp(client(V4, 1), V4.service(), &Segment::new(SYN, 1, 0));
+    assert_eq!(bench.send(&syn), Fate::Dropped);
+}
+
+under!(a_client_outside_allow_hears_nothing: nat = "nat" "tc", l2 = "l2" "xdp");
+
+fn a_client_outside_allow_hears_nothing(forward: &'static str, hook: &'static str) {
+    let site = Site::new(forward, hook, 1);
+    let _servers = site.servers();
+    let balancer = site.start(&site.service(V4, [0], "allow = '10.9.0.0/24'"));
+    let (open, _) = site.connect(V4);
+    balancer.reload(&site.config(&site.service(V4, [0], "allow = '10.8.0.0/24'")));
+    let wait = std::time::Duration::from_millis(200);
+    let attempt = site.lab.client.run(|| std::net::TcpStream::connect_timeout(&V4.service(), wait));
+    assert_eq!(attempt.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+    assert!(drops(&balancer, "not_allowed") > 0);
+    assert_echoes(&open, 1000);
+}
