@@ -80,6 +80,15 @@ pub fn unacknowledged(socket: &Socket) -> io::Result<u32> {
     Ok(bytes as u32)
 }
 
+/// Whether the next byte of a TCP stream is the one that was sent as urgent data.
+pub fn is_at_urgent_mark(socket: &Socket) -> bool {
+    unsafe extern "C" {
+        // It takes a descriptor's number and no memory, so any call is sound.
+        safe fn sockatmark(socket: c_int) -> c_int;
+    }
+    sockatmark(socket.as_raw_fd()) == 1
+}
+
 fn enable(socket: &Socket, level: c_int, option: c_int) -> io::Result<()> {
     let on: c_int = 1;
     let (value, len) = ((&raw const on).cast(), size_of_val(&on) as libc::socklen_t);

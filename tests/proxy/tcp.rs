@@ -141,8 +141,15 @@ fn a_reset_in_the_middle_of_a_bulk_download_is_never_passed_on_as_a_clean_end() 
     }
 }
 
+#[track_caller]
+fn assert_urgent(stream: &std::net::TcpStream, expected: u8) {
+    let (mut byte, flags) = ([0], rustix::net::RecvFlags::OOB);
+    wait_until("an urgent byte comes", || rustix::net::recv(stream, &mut byte, flags).is_ok());
+    assert_eq!(byte, [expected]);
+}
+
 #[test]
-fn urgent_data_neither_stalls_nor_cuts_a_stream() {
+fn urgent_data_arrives_in_its_place_and_as_urgent() {
     let site = Site::loopback();
     let (balancer, listener) = site.start_bare("");
     for before in [3, 40_000] {
@@ -154,7 +161,11 @@ fn urgent_data_neither_stalls_nor_cuts_a_stream() {
         SockRef::from(&client).send_out_of_band(b"!").unwrap();
         client.write_all(b"after").unwrap();
         balancer.process.signal(Signal::CONT);
-        assert_receives(&server, &[&before[..], b"after"].concat());
+        assert_receives(&server, &before);
+        assert_urgent(&server, b'!');
+        assert_receives(&server, b"after");
+        SockRef::from(&server).send_out_of_band(b"?").unwrap();
+        assert_urgent(&client, b'?');
     }
 }
 

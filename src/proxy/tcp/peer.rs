@@ -1,6 +1,6 @@
 //! One of a connection's two sockets, and what can be known of it without asking the kernel.
 
-use crate::sys::socket::{Owner, Watched, watch};
+use crate::sys::socket::{Owner, Watched, is_at_urgent_mark, watch};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use socket2::Socket;
 use std::{
@@ -54,6 +54,14 @@ impl Peer {
     /// has come, nor with urgent data, at whose mark reads stop early.
     pub fn short_read_is_final(&self) -> bool {
         !self.has_seen(Interest::PRIORITY)
+    }
+
+    /// The urgent byte, if the stream has been read up to it. The next read would skip it.
+    pub fn take_urgent(&self) -> Option<u8> {
+        let mut byte = [0];
+        let taken = is_at_urgent_mark(self.socket())
+            && matches!(recv(self.socket(), &mut byte, RecvFlags::OOB), Ok((1, _)));
+        taken.then_some(byte[0])
     }
 
     pub fn take_error(&self) -> io::Error {

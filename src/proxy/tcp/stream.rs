@@ -48,6 +48,8 @@ enum Held {
     /// Those from the offset on.
     Bytes(Vec<u8>, usize),
     Pipe(Pipe),
+    /// A byte of urgent data.
+    Urgent(u8),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -91,6 +93,10 @@ impl Stream {
             }
             let mut readable = ready!(from.poll_readable(cx)).map_err(Fault::Source)?;
             let plain = from.short_read_is_final();
+            if !plain && let Some(byte) = from.take_urgent() {
+                (self.held, self.uncounted) = (Held::Urgent(byte), self.uncounted + 1);
+                continue;
+            }
             let pipe = if self.bulk && plain { buffers.pipes.take() } else { None };
             let spliced = pipe.is_some();
             let read = match pipe {
@@ -183,6 +189,7 @@ impl Stream {
         self.deferred = false;
         let emptied = match &mut self.held {
             Held::Nothing => true,
+            Held::Urgent(byte) => to.send(&[*byte], SendFlags::OOB)? == 1,
             Held::Bytes(bytes, sent) => {
                 *sent += to.send(&bytes[*sent..], SendFlags::empty())?;
                 *sent == bytes.len()
@@ -271,7 +278,7 @@ impl Stream {
     pub fn held(&self) -> &[u8] {
         match &self.held {
             Held::Bytes(bytes, sent) => &bytes[*sent..],
-            Held::Nothing | Held::Pipe(_) => &[],
+            Held::Nothing | Held::Pipe(_) | Held::Urgent(_) => &[],
         }
     }
 
