@@ -24,7 +24,7 @@ impl Mode {
     pub fn edits(self) -> String {
         let keys = match self {
             Self::Proxy => "forward = 'proxy'",
-            Self::Nat => "forward = 'nat'",
+            Self::Nat => "forward = 'nat'; service.allow = 'everyone'",
             Self::Tracked => "forward = 'gue'",
             Self::Untracked => "forward = 'gue'; service.tracking = false",
             Self::SecondChance => "forward = 'gue'; service.second_chance = true",

@@ -161,7 +161,7 @@ fn services() -> Vec<Change> {
         change("drain_timeout-long", keeping, "service.drain_timeout = '1h'"),
         change("fail_open", ALL, "service.fail_open = true"),
         change("on_down", ALL, "service.on_down = 'close'"),
-        change("allow", &[Proxy], "service.allow = ['10.9.0.0/24']"),
+        daily("allow", ALL, "service.allow = ['10.9.0.0/24']").both_ways(),
         daily("service-added", ALL, OTHER_PACKET_SERVICE),
     ]
 }
@@ -245,7 +245,7 @@ fn endings() -> Vec<Change> {
         ending("listen", ALL, "tcp.listen = '10.100.0.2:80'; udp.listen = '10.100.0.2:53'", moved)
             .closing(),
         ending("protocol", ALL, "tcp.protocol = 'udp'; udp.protocol = 'tcp'", moved).closing(),
-        ending("allow-others", &[Proxy], "service.allow = ['10.8.0.0/24']", "it bars the client")
+        ending("allow-others", ALL, "service.allow = ['10.8.0.0/24']", "it bars the client")
             .closing(),
         ending("drain_timeout", keeping, "service.drain_timeout = '0s'", "it ends drained flows"),
         ending("idle_timeout", ALL, "service.idle_timeout = '1s'", "it ends silent flows"),

@@ -83,6 +83,7 @@ impl Settings {
     fn config(&self, mode: Mode, pin_dir: &Path) -> String {
         let forward = match mode {
             Mode::SecondChance => "forward = \"gue\"\nsecond_chance = true".into(),
+            Mode::Nat => "forward = \"nat\"\nallow = \"everyone\"".into(),
             _ => format!("forward = \"{mode}\""),
         };
         let (address, table_size) = (V4.service().ip(), self.table_size);
