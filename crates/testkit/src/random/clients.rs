@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use socket2::{SockRef, TcpKeepalive};
 use strum::Display;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
@@ -170,11 +171,18 @@ impl Flow<'_> {
             // A small window keeps most of the echo on the backend until the client reads it.
             socket.set_recv_buffer_size(4096)?;
         }
+        if self.shared.mode == Mode::Proxy {
+            // If the handshake's last ACK is lost and the proxy's host has no route when it would
+            // resend its SYN-ACK, Linux forgets the connection. The client is waiting for the
+            // greeting, so only a probe brings it the reset.
+            SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(STALLED))?;
+        }
         let stream = self.wait(socket.connect(V4.service())).await?;
         self.local = Some(stream.local_addr()?);
         let (mut stream, mut line) = (BufReader::with_capacity(64, stream), Vec::new());
         self.wait(stream.read_until(b'\n', &mut line)).await?;
         self.meet(Identity::parse(&line)?)?;
+        SockRef::from(stream.get_ref()).set_keepalive(false)?;
 
         let end = Instant::now() + Duration::from_millis(self.rng.u64(1000..30_000));
         match kind {
