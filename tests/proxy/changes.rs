@@ -113,3 +113,17 @@ fn nat_serves_local_clients_once_the_host_has_the_address_and_the_port_is_free()
     drop(holder);
     wait_until("it serves the freed port", || is_served(taken));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn nat_holds_its_local_clients_to_allow() {
+    let site = Site::namespaces("nat");
+    let backends = site.backends(1);
+    let config = |allow: &str| site.config(&backends, "").replace("'everyone'", allow);
+    let is_served = || site.middle.connect(site.service).and_then(greeting).is_ok();
+    let balancer = Balancer::start_on(&site.middle, MAGLEV, &config("'10.1.0.2'"));
+    assert!(!is_served());
+    assert_eq!(service(&balancer)["drops"]["not_allowed"], 1);
+    balancer.reload(&config("'10.1.0.0/24'"));
+    assert!(is_served());
+}
