@@ -2,8 +2,21 @@
 
 use super::Handle;
 use crate::signals::{self, Stops};
-use std::{io, sync::Arc};
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 use tokio::signal::unix::Signal;
+
+static HAS_HANGUP: AtomicBool = AtomicBool::new(false);
+
+/// Whether a SIGHUP has come whose reload is not yet queued, as happens during an upgrade.
+pub fn has_hangup() -> bool {
+    HAS_HANGUP.load(Relaxed)
+}
 
 pub struct Signals {
     hangups: Signal,
@@ -19,8 +32,10 @@ impl Signals {
     pub async fn deliver(mut self, daemon: Arc<Handle>) {
         let reloads = async {
             while self.hangups.recv().await.is_some() {
+                HAS_HANGUP.store(true, Relaxed);
                 // The daemon logs how a reload went.
                 drop(daemon.begin_reload().await);
+                HAS_HANGUP.store(false, Relaxed);
             }
         };
         let stops = async {

@@ -1,7 +1,7 @@
 //! The daemon's steps in an upgrade, as the old process and as the new. The conversation between
 //! them is drawn in `crate::upgrade`.
 
-use super::{Daemon, Event, Happening, Reply, notify};
+use super::{Daemon, Event, Happening, Reply, notify, signals};
 use crate::{
     admin::{Inherited, SavedListeners},
     control::{Control, Memory},
@@ -84,9 +84,14 @@ impl Daemon {
         self.settling.drain(..).for_each(|(_, reply)| reply());
         successor.await_serving()?;
         tracing::info!("handed over to process {pid}");
-        // A signal to stop that came during the handover was meant for whoever serves.
+        // Signals that came during the handover were meant for whoever serves.
+        let pass_on = |signal| {
+            anyhow::Ok(kill_process(Pid::from_raw(pid as i32).context("no such process")?, signal)?)
+        };
         if self.inbox.try_iter().any(|event| matches!(event, Event::Stop)) {
-            kill_process(Pid::from_raw(pid as i32).context("no such process")?, Signal::TERM)?;
+            pass_on(Signal::TERM)?;
+        } else if signals::has_hangup() {
+            pass_on(Signal::HUP)?;
         }
         Ok(successor.identity.clone())
     }

@@ -177,6 +177,7 @@ fn names_stay_text_in_metrics_logs_and_status() {
     assert!(
         metrics.lines().all(|l| l.is_empty() || l.starts_with("maglev_") || l.starts_with('#'))
     );
+    wait_until("the drain is logged", || balancer.process.output().contains("drain"));
     for text in [balancer.ask(&["status"]), balancer.ask(&["reload"]), balancer.process.output()] {
         assert_has(&text, "fake_metric");
         assert!(!text.contains("\nfake_metric") && !text.contains('\u{1b}'), "{text}");

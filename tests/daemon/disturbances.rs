@@ -123,6 +123,23 @@ fn stray_signals_do_nothing_and_sigquit_drains() {
 }
 
 #[test]
+fn a_sighup_during_an_upgrade_reaches_the_new_process() {
+    let (a, folder) = (Backend::local("a"), TempDir::new().unwrap());
+    let [begun, go] = ["begun", "go"].map(|name| folder.path().join(name));
+    let pause = format!("touch {begun:?}; until [ -e {go:?} ]; do sleep 0.01; done");
+    let maglev = wrapper(folder.path(), &format!("[ -z \"$MAGLEV_UPGRADE\" ] || {{ {pause}; }}"));
+    let balancer = Balancer::start(maglev, &web(free_address(), &[&a], ""));
+    let mut upgrade = Process::spawn(&mut balancer.command(&["upgrade"]));
+    wait_until("the upgrade has begun", || begun.exists());
+    balancer.process.signal(Signal::HUP);
+    // By the time of its answer, the old process has seen the signal.
+    balancer.status();
+    fs::write(go, "").unwrap();
+    assert!(upgrade.wait().success());
+    wait_until("it has reloaded", || balancer.process.output().contains("reloaded"));
+}
+
+#[test]
 #[ignore = "needs root"]
 fn a_stalled_log_and_stray_signals_disturb_neither_the_packet_path_nor_the_agent() {
     for forward in ["nat", "gue"] {
@@ -144,7 +161,8 @@ fn a_stalled_log_and_stray_signals_disturb_neither_the_packet_path_nor_the_agent
         let [first, _second] = [0, 1].map(|n| lab.server(n, is_direct));
         let backends =
             [0, 1].map(|n| format!("{{ address = \"{}\", name = \"{n}\" }}", V4.backend(n)));
-        let rest = format!("forward = {forward:?}\n{QUICK}[packet]\nflows = 16384\nhook = \"tc\"");
+        let rest =
+            format!("forward = {forward:?}\nallow = \"everyone\"\n{QUICK}[packet]\nflows = 16384");
         let file = service("web", V4.service(), &backends, &rest);
         let mut balancer = Balancer::start_on(&lab.balancers[0], pipe.maglev(), &file);
         for process in agents.iter().chain([&balancer.process]) {

@@ -48,10 +48,12 @@ fn with(backend: &Backend, key: &str) -> String {
     backend.toml().replace(" }", &format!(", {key} }}"))
 }
 
-/// A stand-in for `maglev` that runs the shell commands `before` ahead of `maglev run`.
+/// A stand-in for `maglev` that runs the shell commands `before` ahead of `maglev run`, also in
+/// an upgrade.
 fn wrapper(folder: &Path, before: &str) -> PathBuf {
     let (draft, script) = (folder.join("draft"), folder.join("maglev"));
-    let text = format!("#!/bin/sh -e\nif [ $1 = run ]; then {before}; fi\nexec '{MAGLEV}' \"$@\"");
+    let run = format!("exec -a \"$0\" '{MAGLEV}' \"$@\"");
+    let text = format!("#!/bin/bash -e\nif [ $1 = run ]; then {before}; fi\n{run}");
     fs::write(&draft, text).unwrap();
     // Linux would refuse to run a file that a fork of this process still had open.
     stdout_of(Command::new("install").args([&draft, &script]));
