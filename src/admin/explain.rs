@@ -2,8 +2,9 @@
 
 use super::State;
 use crate::{
-    config::{Algorithm, HashOn, Keyword, Name, normal},
-    kernel::PacketPath,
+    config::{Algorithm, Forward, HashOn, Keyword, Name, normal},
+    daemon::Handle,
+    proxy::Refusal,
     snapshot::{Service, Snapshot},
 };
 use anyhow::{Context, bail, ensure};
@@ -54,11 +55,8 @@ pub(super) fn find<'a>(snapshot: &'a Snapshot, name: &str) -> anyhow::Result<&'a
 }
 
 impl Explanation {
-    pub(super) fn new(
-        snapshot: &Snapshot,
-        packet_path: &PacketPath,
-        query: &ExplainQuery,
-    ) -> anyhow::Result<Self> {
+    pub(super) fn new(daemon: &Handle, query: &ExplainQuery) -> anyhow::Result<Self> {
+        let (snapshot, packet_path) = (&daemon.view().snapshot, daemon.packet_path());
         let service = find(snapshot, &query.service)?;
         let (config, client) = (&service.config, query.client);
         let mut notes = Vec::new();
@@ -77,7 +75,13 @@ impl Explanation {
         let walk = service.table.iter().flat_map(|table| table.walk(hash));
         let passed_over = walk.take_while(|&index| !service.backends[index].serving).map(stop);
         let allowed = config.allows(client.ip().to_canonical());
-        let mut candidates = service.candidates(client, to).filter(|_| allowed).map(stop);
+        let mut candidates: Vec<_> = service.candidates(client, to).filter(|_| allowed).collect();
+        let is_proxied = allowed && config.forward == Forward::Proxy;
+        let foreseen = is_proxied.then(|| daemon.proxy().foresee(&config.name, client, to));
+        if let Some(foreseen) = foreseen.flatten() {
+            notes.extend(apply_loads(service, &mut candidates, foreseen));
+        }
+        let mut candidates = candidates.into_iter().map(stop);
         let remarks = [
             (!allowed, "the client is not in the service's `allow` list"),
             (service.table.is_none(), "no backend is taking new flows"),
@@ -110,6 +114,29 @@ impl Explanation {
             notes,
         })
     }
+}
+
+/// Puts the proxy's real choice first among `candidates`, or removes them all if it would refuse
+/// the flow. Returns a note if that changes anything.
+fn apply_loads(
+    service: &Service,
+    candidates: &mut Vec<usize>,
+    foreseen: Result<SocketAddr, Refusal>,
+) -> Option<String> {
+    let first = &service.backends[*candidates.first()?];
+    let whose = match foreseen {
+        Ok(chosen) => {
+            let place = candidates.iter().position(|&i| service.backends[i].address == chosen)?;
+            candidates[..=place].rotate_right(1);
+            let note = || format!("{:?} comes first, but passes this flow on for now", first.name);
+            return (place > 0).then(note);
+        }
+        Err(Refusal::ServiceFull) => "the service",
+        Err(Refusal::BackendsFull) => "every backend",
+        Err(_) => return None,
+    };
+    candidates.clear();
+    Some(format!("{whose} is full: it has as many flows as its `max_connections` allows"))
 }
 
 /// The address that the client connects to, which is part of a 5-tuple.

@@ -161,8 +161,7 @@ async fn explain(
     query: Result<Query<ExplainQuery>, QueryRejection>,
 ) -> Result<Json<Explanation>, Refusal> {
     let query = query?.0;
-    let explain =
-        move || Explanation::new(&api.daemon.view().snapshot, api.daemon.packet_path(), &query);
+    let explain = move || Explanation::new(&api.daemon, &query);
     Ok(Json(spawn_blocking(explain).await.map_err(anyhow::Error::from)??))
 }
 

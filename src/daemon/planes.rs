@@ -1,5 +1,6 @@
 //! The data planes, changed together.
 
+use super::Handle;
 use crate::{
     config::Config,
     kernel::PacketPath,
@@ -12,6 +13,12 @@ use std::sync::Arc;
 pub struct Planes {
     pub packet_path: Arc<PacketPath>,
     pub proxy: Arc<Proxy>,
+}
+
+impl Handle {
+    pub fn proxy(&self) -> &Proxy {
+        &self.planes.proxy
+    }
 }
 
 impl Planes {

@@ -109,6 +109,14 @@ pub struct SavedFlow {
     retries: u32,
 }
 
+/// The most flows that a service may have at once.
+pub fn flow_limit(config: &config::Service) -> u32 {
+    config.proxy.max_connections.unwrap_or(match config.protocol {
+        Protocol::Tcp => u32::MAX,
+        Protocol::Udp => DEFAULT_SESSION_LIMIT,
+    })
+}
+
 /// The service at each endpoint.
 pub type Owners = HashMap<Endpoint, Arc<Service>>;
 
@@ -126,10 +134,6 @@ impl Flow {
         client: SocketAddr,
         local: SocketAddr,
     ) -> (Self, Result<(), Refusal>) {
-        let limit = config.proxy.max_connections.unwrap_or(match config.protocol {
-            Protocol::Tcp => u32::MAX,
-            Protocol::Udp => DEFAULT_SESSION_LIMIT,
-        });
         let others = service.counters.live.fetch_add(1, Relaxed);
         let now = Instant::now();
         let flow = Self {
@@ -144,7 +148,7 @@ impl Flow {
             bytes: [0; 2],
             retries: 0,
         };
-        (flow, if others < limit { Ok(()) } else { Err(Refusal::ServiceFull) })
+        (flow, if others < flow_limit(config) { Ok(()) } else { Err(Refusal::ServiceFull) })
     }
 
     pub fn check_allowed(&self, config: &config::Service) -> Result<(), Refusal> {

@@ -14,6 +14,8 @@ mod tcp;
 mod udp;
 mod worker;
 
+pub use flow::Refusal;
+
 use crate::{
     config::{self, Forward, Name, Protocol},
     plane::{Commit, DataPlane, Feedback, RemovedBackend, Traffic},
@@ -22,13 +24,14 @@ use crate::{
 use access_log::AccessLog;
 use anyhow::Context;
 use descriptors::Descriptors;
-use flow::{End, Flow, Owners};
+use flow::{End, Flow, Owners, canonical};
 use listener::Endpoint;
 use route::{Route, Service};
 use socket2::Socket;
 use std::{
     collections::{HashMap, HashSet},
     io,
+    net::SocketAddr,
     sync::{Arc, Mutex, MutexGuard, OnceLock, atomic::Ordering::Relaxed},
 };
 use worker::{Shared, Workers};
@@ -237,6 +240,18 @@ impl Proxy {
             opened
         });
         opened.into_iter().collect()
+    }
+
+    /// What the loads and limits of this moment would do with a new flow of the service `name`.
+    pub fn foresee(
+        &self,
+        name: &Name,
+        client: SocketAddr,
+        local: SocketAddr,
+    ) -> Option<Result<SocketAddr, Refusal>> {
+        let service = self.state().services.get(name)?.clone();
+        let route = service.route.load_full()?;
+        Some(route.foresee(&service, canonical(client), canonical(local)))
     }
 
     fn services(&self) -> Vec<Arc<Service>> {

@@ -2,7 +2,7 @@
 
 use super::{
     counters::{BackendCounters, ServiceCounters},
-    flow::{Flow, Refusal},
+    flow::{Flow, Refusal, flow_limit},
 };
 use crate::{
     config::{self, Algorithm, Name},
@@ -47,6 +47,16 @@ pub struct Route {
     warmest: usize,
 }
 
+/// What the choice of a backend needs to know of a flow.
+struct Arrival<'a> {
+    client: SocketAddr,
+    local: SocketAddr,
+    now: Instant,
+    service: &'a Service,
+    /// It is only supposed, so it is not among the service's live flows.
+    uncounted: bool,
+}
+
 impl Route {
     pub fn new(snapshot: Arc<snapshot::Service>, service: &Service, workers: usize) -> Self {
         let backends = &snapshot.backends;
@@ -77,57 +87,90 @@ impl Route {
 
     /// Takes a place for `flow` on the best backend that is not among `tried`.
     pub fn choose(&self, flow: &Flow, tried: &[SocketAddr]) -> Result<Lease, Refusal> {
+        let (client, local, now) = (flow.client, flow.local, flow.active);
+        let arrival = Arrival { client, local, now, service: &flow.service, uncounted: false };
+        let take = |index: usize, limit| {
+            let one_more = |live| (live < limit).then(|| live + 1);
+            self.counters[index].live.fetch_update(Relaxed, Relaxed, one_more).is_ok()
+        };
+        self.select(&arrival, tried, take).map(|index| Lease(self.counters[index].clone()))
+    }
+
+    /// The backend that a new flow would get at this moment. It takes no place.
+    pub fn foresee(
+        &self,
+        service: &Service,
+        client: SocketAddr,
+        local: SocketAddr,
+    ) -> Result<SocketAddr, Refusal> {
+        if service.counters.live.load(Relaxed) >= flow_limit(self.config()) {
+            return Err(Refusal::ServiceFull);
+        }
+        let arrival = Arrival { client, local, now: Instant::now(), service, uncounted: true };
+        let has_room = |index: usize, limit| self.counters[index].live.load(Relaxed) < limit;
+        self.select(&arrival, &[], has_room).map(|index| self.snapshot.backends[index].address)
+    }
+
+    /// `take` is given a backend's index and the most flows that it may hold, and says whether
+    /// the flow has got a place there.
+    fn select(
+        &self,
+        flow: &Arrival,
+        tried: &[SocketAddr],
+        take: impl Fn(usize, u32) -> bool,
+    ) -> Result<usize, Refusal> {
         if self.serving.is_empty() {
             return Err(Refusal::NoBackend);
         }
         let untried = |&index: &usize| !tried.contains(&self.snapshot.backends[index].address);
-        let lease = match self.config().algorithm {
-            Algorithm::LeastConnections => self.least_loaded(flow, untried),
-            _ => self.first_with_room(flow, untried),
+        let take = |index, bound| take(index, self.limit(index).min(bound));
+        let index = match self.config().algorithm {
+            Algorithm::LeastConnections => self.least_loaded(flow, untried, take),
+            _ => self.first_with_room(flow, untried, take),
         };
-        lease.ok_or(Refusal::BackendsFull)
+        index.ok_or(Refusal::BackendsFull)
     }
 
     /// The flow's own backend, else the next along its walk. Slow start and the load bound are
     /// wishes, which give way when nobody else is left; `max_connections` never does.
-    fn first_with_room(&self, flow: &Flow, untried: impl Fn(&usize) -> bool) -> Option<Lease> {
-        let willing = |index| match self.is_warm_for(index, flow) {
-            true => self.lease(index, self.load_bound(index, flow)),
-            false => None,
+    fn first_with_room(
+        &self,
+        flow: &Arrival,
+        untried: impl Fn(&usize) -> bool,
+        take: impl Fn(usize, u32) -> bool,
+    ) -> Option<usize> {
+        let willing = |&index: &usize| {
+            self.is_warm_for(index, flow) && take(index, self.load_bound(index, flow))
         };
         let walk = || self.snapshot.candidates(flow.client, flow.local).filter(&untried);
         let own = self.snapshot.choose(flow.client, flow.local).filter(&untried);
-        own.and_then(willing)
-            .or_else(|| walk().find_map(willing))
-            .or_else(|| walk().find_map(|index| self.lease(index, u32::MAX)))
+        own.filter(willing)
+            .or_else(|| walk().find(willing))
+            .or_else(|| walk().find(|&index| take(index, u32::MAX)))
     }
 
-    fn least_loaded(&self, flow: &Flow, untried: impl Fn(&usize) -> bool) -> Option<Lease> {
+    fn least_loaded(
+        &self,
+        flow: &Arrival,
+        untried: impl Fn(&usize) -> bool,
+        take: impl Fn(usize, u32) -> bool,
+    ) -> Option<usize> {
         // Ties go to the first met, so each flow starts looking at a place of its own.
         let (before, after) = self.serving.split_at(self.hash(flow) as usize % self.serving.len());
         let load = |index: usize| {
             let live = self.counters[index].live.load(Relaxed);
             let weight = f64::from(self.snapshot.backends[index].weight);
-            let share = weight * self.warmth(index, flow.active);
+            let share = weight * self.warmth(index, flow.now);
             (live < self.limit(index)).then(|| (index, f64::from(live + 1) / share))
         };
         loop {
             let loads = after.iter().chain(before).copied().filter(&untried).filter_map(load);
             let (least, _) = loads.min_by(|a, b| a.1.total_cmp(&b.1))?;
             // This fails only if another worker has just taken the backend's last place.
-            if let Some(lease) = self.lease(least, u32::MAX) {
-                return Some(lease);
+            if take(least, u32::MAX) {
+                return Some(least);
             }
         }
-    }
-
-    fn lease(&self, index: usize, bound: u32) -> Option<Lease> {
-        let (backend, limit) = (&self.counters[index], self.limit(index).min(bound));
-        backend
-            .live
-            .fetch_update(Relaxed, Relaxed, |live| (live < limit).then(|| live + 1))
-            .ok()?;
-        Some(Lease(backend.clone()))
     }
 
     fn limit(&self, index: usize) -> u32 {
@@ -135,9 +178,10 @@ impl Route {
     }
 
     /// The most flows that bounded loads let a backend hold, counting this one.
-    fn load_bound(&self, index: usize, flow: &Flow) -> u32 {
+    fn load_bound(&self, index: usize, flow: &Arrival) -> u32 {
         self.config().proxy.load_bound.map_or(u32::MAX, |factor| {
-            let flows = flow.service.counters.live.load(Relaxed).into();
+            let flows =
+                u64::from(flow.service.counters.live.load(Relaxed)) + u64::from(flow.uncounted);
             let weight = self.snapshot.backends[index].weight;
             load_limit(factor, flows, weight, self.serving_weight).try_into().unwrap_or(u32::MAX)
         })
@@ -154,13 +198,13 @@ impl Route {
     }
 
     /// Each flow has a fixed rank, so a client moves to a warming backend once, and stays.
-    fn is_warm_for(&self, index: usize, flow: &Flow) -> bool {
-        let warmth = self.warmth(index, flow.active);
+    fn is_warm_for(&self, index: usize, flow: &Arrival) -> bool {
+        let warmth = self.warmth(index, flow.now);
         let rank = || (self.hash(flow) >> 32) as f64 / 2f64.powi(32);
-        warmth == 1.0 || rank() < warmth / self.warmth(self.warmest, flow.active)
+        warmth == 1.0 || rank() < warmth / self.warmth(self.warmest, flow.now)
     }
 
-    fn hash(&self, flow: &Flow) -> u64 {
+    fn hash(&self, flow: &Arrival) -> u64 {
         flow_hash(self.config().hash_on, self.config().protocol, flow.client, flow.local)
     }
 }

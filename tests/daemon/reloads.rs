@@ -151,7 +151,8 @@ fn five_hundred_services_on_one_pool_need_one_probe_and_one_table() {
         (0..500).map(one).collect()
     };
     let quick = file(QUICK);
-    let balancer = Balancer::start(MAGLEV, &file("[service.health]\ninterval = \"1h\""));
+    // A check that expects something is accepted, and so can be counted.
+    let balancer = Balancer::start(MAGLEV, &file("health = { interval = '1h', expect = ':' }"));
     wait_until("the probes are seen", || a.accepted() > 0 && b.accepted() > 0);
     assert_eq!((a.accepted(), b.accepted()), (1, 1));
 

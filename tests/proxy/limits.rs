@@ -127,3 +127,27 @@ fn an_idle_connection_holds_two_sockets_and_no_pipe() {
     let _idle: Vec<_> = (0..20).map(once_busy).collect();
     assert!((1..=2).contains(&pipes()), "{} pipes for 20 connections", pipes());
 }
+
+#[test]
+fn explain_knows_that_a_backend_or_a_service_is_full() {
+    for (each, options, cause) in [(1, "", "every backend"), (9, "max_connections = 2", "service")]
+    {
+        let site = Site::loopback();
+        let backends = site.backends(2);
+        let listed = backends.iter().map(|one| with(one, &format!("max_connections = {each}")));
+        let balancer = site.start(listed, &format!("hash_on = 'source'\n{options}"));
+        let explain = || -> serde_json::Value {
+            let text = balancer.ask(&["explain", "--json", "test", "127.0.0.1:1"]);
+            serde_json::from_str(&text).unwrap()
+        };
+        let _held = [(); 2].map(|()| {
+            let foretold = explain()["backend"]["name"].take();
+            let (stream, name) = site.greeted();
+            assert_eq!(foretold, name);
+            stream
+        });
+        assert!(explain()["backend"].is_null(), "{}", explain());
+        assert!(explain()["notes"].to_string().contains(&format!("{cause} is full")));
+        site.assert_refused();
+    }
+}
