@@ -23,6 +23,11 @@ pub trait DataPlane: Send + Sync {
         Vec::new()
     }
 
+    /// What is wrong on the host, and could not be repaired. Called about once a second.
+    fn faults(&self) -> Vec<Fault> {
+        Vec::new()
+    }
+
     /// Takes no more flows. The daemon exits once `is_idle`, or at its deadline.
     fn stop(&self);
 
@@ -43,6 +48,27 @@ pub trait DataPlane: Send + Sync {
 ///
 /// If a commit fails during a reload, every plane is given the previous snapshot again.
 pub type Commit<'a> = Box<dyn FnOnce() -> anyhow::Result<()> + 'a>;
+
+/// Something that is not as it should be, and that the balancer keeps trying to repair.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub text: String,
+    /// Traffic is lost meanwhile, so the balancer is not ready.
+    pub stops_traffic: bool,
+    /// A start that meets it fails.
+    #[serde(skip)]
+    pub refuses_start: bool,
+}
+
+impl Fault {
+    pub fn outage(error: &anyhow::Error) -> Self {
+        Self { stops_traffic: true, refuses_start: true, ..Self::warning(error) }
+    }
+
+    pub fn warning(error: &anyhow::Error) -> Self {
+        Self { text: format!("{error:#}"), stops_traffic: false, refuses_start: false }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct RemovedBackend {

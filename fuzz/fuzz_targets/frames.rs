@@ -35,7 +35,7 @@ struct Small {
 impl Tables for Small {
     fn row<const WORDS: usize>(&self, map: Map, index: u32) -> Option<&Row<WORDS>> {
         let rows = self.arrays[map as usize].as_chunks().0;
-        let is_hashed = matches!(map, Map::Syns | Map::Fragments);
+        let is_hashed = matches!(map, Map::Recent | Map::Fragments);
         rows.get(if is_hashed { index as usize % rows.len() } else { index as usize })
     }
 

@@ -6,7 +6,8 @@ use crate::{
     daemon::{Handle, Happening, View},
     fleet::Announcements,
     plane::{
-        BackendTraffic, Chains, Counters, Drops, FlowTable, Latency, ServiceTraffic, add_drops,
+        BackendTraffic, Chains, Counters, Drops, Fault, FlowTable, Latency, ServiceTraffic,
+        add_drops,
     },
     snapshot::{Backend, Service},
 };
@@ -41,6 +42,8 @@ pub struct Status {
     pub announcements: Option<Announcements>,
     pub generation: u64,
     pub reload_error: Option<String>,
+    #[serde(default)]
+    pub faults: Vec<Fault>,
     pub services: Vec<ServiceStatus>,
     pub overrides: Vec<OverrideStatus>,
     pub drops: Drops,
@@ -188,6 +191,7 @@ impl Status {
             announcements: view.announcements.clone(),
             generation: view.snapshot.generation,
             reload_error: view.reload_error.clone(),
+            faults: view.faults.clone(),
             services: services.collect(),
             overrides: OverrideStatus::all(&view)
                 .into_iter()

@@ -44,6 +44,10 @@ fn write_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
     if let Some(error) = &status.reload_error {
         writeln!(out, "warning: the last reload was refused: {}", plain(error))?;
     }
+    for fault in &status.faults {
+        let kind = if fault.stops_traffic { "NOT READY" } else { "warning" };
+        writeln!(out, "{kind}: {}", plain(&fault.text))?;
+    }
     status.announcements.iter().try_for_each(|all| super::announce::write(out, all))?;
     if let Some(table) = status.flow_table {
         writeln!(out, "flow table: {} of {} entries", table.used, table.capacity)?;

@@ -1,6 +1,7 @@
 //! The checked configuration: every value here has passed the rules, and every default is filled in.
 
 mod admin;
+pub mod affinity;
 mod allow;
 mod backend;
 mod fleet;

@@ -9,7 +9,7 @@ use std::{
     collections::{HashMap, HashSet},
     hash::{Hash, Hasher},
     mem,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{Arc, LazyLock},
     time::Duration,
 };
@@ -25,6 +25,8 @@ pub struct Probe {
     pub send_proxy: Option<ProxyProtocol>,
     /// For direct return, the mode and the service's address: each has its own path to test.
     pub via: Option<(Forward, SocketAddr)>,
+    /// Under NAT, where its traffic comes from. The route to the backend may depend on that.
+    pub sources: Vec<IpAddr>,
     /// It watches a removed backend, which is taken to be up. A listed one must not share that.
     removed: bool,
 }
@@ -64,13 +66,22 @@ impl Probe {
                 .send_proxy
                 .filter(|_| over_tcp && health.send_proxy.unwrap_or(expects_header)),
             via: via(service),
+            sources: sources(service),
             ..Self::plain(address, &health)
         }
     }
 
     fn plain(address: SocketAddr, health: &Arc<Health>) -> Self {
         let health = health.clone();
-        Self { address, health, host: None, send_proxy: None, via: None, removed: false }
+        Self {
+            address,
+            health,
+            host: None,
+            send_proxy: None,
+            via: None,
+            sources: Vec::new(),
+            removed: false,
+        }
     }
 
     /// What this probe becomes once its backend is removed. Second chance only needs to know
@@ -87,6 +98,13 @@ impl Probe {
     pub fn is_neighbour(&self) -> bool {
         self.health.check == Check::Neighbour
     }
+}
+
+/// Only a service's own packets get through to an address that it announces.
+fn sources(service: &config::Service) -> Vec<IpAddr> {
+    let is_announced = |source| service.announce_address && service.listen.ip() == source;
+    let sources = service.source_addresses.iter().copied();
+    sources.filter(|&source| service.forward == Forward::Nat && !is_announced(source)).collect()
 }
 
 fn via(service: &config::Service) -> Option<(Forward, SocketAddr)> {

@@ -1,16 +1,20 @@
 //! The daemon's part in a fleet: it consults its peers, and keeps its routes in step.
 
-use super::{Daemon, Event, RETRY, Reply, state};
+use super::{Daemon, Event, Reply, state};
 use crate::{
     config::{Config, Name},
-    fleet::{self, Announcements, peers, routes::Routes},
+    fleet::{
+        self, Announcements, peers,
+        routes::{self, Routes},
+    },
+    plane::Fault,
     snapshot::{Service, Snapshot},
 };
 use anyhow::ensure;
 use std::{
     collections::{BTreeMap, HashSet},
     net::SocketAddr,
-    time::Instant,
+    sync::mpsc::Sender,
 };
 
 pub(super) type Consulted = Vec<(SocketAddr, anyhow::Result<()>)>;
@@ -18,6 +22,8 @@ pub(super) type Consulted = Vec<(SocketAddr, anyhow::Result<()>)>;
 pub(super) struct Membership {
     routes: Option<Routes>,
     withdrawn: bool,
+    /// Why the routes are not as they should be.
+    pub fault: Option<Fault>,
     /// The services about which the peers have been asked.
     consulted: HashSet<Name>,
     /// Those about which they are being asked now.
@@ -25,10 +31,13 @@ pub(super) struct Membership {
 }
 
 impl Membership {
-    pub fn new(config: &Config) -> anyhow::Result<Self> {
+    pub fn new(config: &Config, events: Sender<Event>) -> anyhow::Result<Self> {
         let routes = config.fleet.route_table.map(Routes::open).transpose()?;
         let withdrawn = routes.is_some() && state::is_withdrawn(&config.admin.state_dir)?;
-        Ok(Self { routes, withdrawn, consulted: HashSet::new(), consulting: None })
+        if routes.is_some() {
+            routes::watch(move || events.send(Event::HostChanged).is_ok())?;
+        }
+        Ok(Self { routes, withdrawn, fault: None, consulted: HashSet::new(), consulting: None })
     }
 
     /// Whether a service's table is built, and knows all that the peers do.
@@ -39,13 +48,6 @@ impl Membership {
 
     pub fn is_consulting(&self) -> bool {
         self.consulting.is_some()
-    }
-
-    /// A successor that failed may have replaced our routes.
-    pub fn reclaim(&mut self) {
-        if let Some(Err(error)) = self.routes.as_mut().map(Routes::read) {
-            tracing::error!("cannot read the announced routes: {error}");
-        }
     }
 }
 
@@ -85,7 +87,11 @@ impl Daemon {
         let (view, fleet) = (&self.view, &mut self.fleet);
         let prepared = |s: &Service| view.ready && fleet.is_prepared(&view.snapshot, s);
         let is_out = fleet.withdrawn || view.stopping;
-        let wanted = if is_out { BTreeMap::new() } else { fleet::wanted(&view.snapshot, prepared) };
+        let wanted = if is_out {
+            BTreeMap::new()
+        } else {
+            fleet::wanted(&view.snapshot, prepared, view.outage().is_none())
+        };
         let Some(routes) = &mut fleet.routes else { return Ok(()) };
         let result = routes.keep(&wanted);
         let now =
@@ -99,13 +105,9 @@ impl Daemon {
         result
     }
 
-    /// As [`Self::keep_routes`], with a failure logged once and tried again.
+    /// As [`Self::keep_routes`], with a failure shown until a later call succeeds.
     pub(super) fn follow_routes(&mut self) {
-        let result = self.keep_routes();
-        if let (Err(error), None) = (&result, self.reroute_at) {
-            self.note(true, format!("{error:#}"));
-        }
-        self.reroute_at = result.err().map(|_| Instant::now() + RETRY);
+        self.fleet.fault = self.keep_routes().err().map(|error| Fault::warning(&error));
     }
 
     pub(super) fn set_withdrawn(&mut self, withdrawn: bool, reply: Reply<()>) {

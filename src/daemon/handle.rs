@@ -2,13 +2,17 @@
 
 use super::{Event, Happening, planes::Planes, reloadable, state::Change};
 use crate::{
-    config::{Config, Name, Service, Source, limits},
+    config::{
+        Config, Name, Source,
+        affinity::{self, Serving},
+        limits,
+    },
     control::{Answer, Command, Control, Overrides, Plan, Probe, Roster, replacements},
     dns,
     fleet::{self, Announcements},
     footprint,
     health::Prober,
-    plane::Traffic,
+    plane::{Fault, Traffic},
     snapshot::Snapshot,
     sys::memory::Room,
     upgrade::{Identity, Successor},
@@ -46,6 +50,8 @@ pub struct View {
     pub stopping: bool,
     /// Nothing without a `route_table`.
     pub announcements: Option<Announcements>,
+    /// What is wrong and could not be repaired, so far.
+    pub faults: Vec<Fault>,
     /// Why the latest reload failed.
     pub reload_error: Option<String>,
     /// Oldest first.
@@ -53,12 +59,19 @@ pub struct View {
 }
 
 impl View {
+    /// A fault that keeps the packet path from being in place.
+    pub fn outage(&self) -> Option<&Fault> {
+        self.faults.iter().find(|fault| fault.stops_traffic)
+    }
+
     /// Why this balancer should not be given traffic, or `None` if it should.
     pub fn why_not_ready(&self) -> Option<String> {
         let reason = if self.stopping {
             "stopping"
         } else if !self.ready {
             "starting"
+        } else if let Some(fault) = self.outage() {
+            &fault.text
         } else if self.announcements.as_ref().is_some_and(|routes| routes.withdrawn) {
             "withdrawn until `maglev announce`"
         } else if !self.snapshot.services.iter().any(|service| fleet::is_live(service)) {
@@ -155,12 +168,12 @@ impl Handle {
     }
 
     fn check_connections(&self, next: &Config) -> anyhow::Result<()> {
-        let is_in_use = |service: &Service| {
-            let traffic = block_in_place(|| self.traffic(Some(&service.name)));
-            let mut own = traffic.services.iter().filter(|report| report.name == service.name);
-            !service.counts_flows() || own.any(|report| report.total.live_flows > Some(0))
-        };
-        reloadable::check_connections(&self.view().snapshot.config, next, is_in_use)
+        let current = self.view().snapshot.config.clone();
+        let running: Vec<_> = current.services.iter().map(|service| Serving::of(service)).collect();
+        affinity::keeps_flows(&running, next, |old| {
+            let index = running.iter().position(|one| one == old).expect("it is one of them");
+            block_in_place(|| self.planes.usage(&current.services[index]))
+        })
     }
 
     /// Starts the installed binary, and returns once it serves in this process's place.

@@ -1,7 +1,7 @@
 //! What the daemon tells its operator: each line goes to the log, and the latest stay in status.
 
 use super::Daemon;
-use crate::metrics;
+use crate::{metrics, plane::Fault};
 use serde::{Deserialize, Serialize};
 use std::{sync::Arc, time::SystemTime};
 
@@ -32,6 +32,17 @@ impl Daemon {
     pub(super) fn note_overrides(&self) {
         for (service, backend, change) in self.control.overrides().iter() {
             tracing::info!("service {service:?}: backend {backend:?} is overridden: {change}");
+        }
+    }
+
+    /// Shows the current faults, and logs those that have come or gone.
+    pub(super) fn note_faults(&mut self, faults: Vec<Fault>) {
+        let before = std::mem::replace(&mut self.view.faults, faults.clone());
+        for fault in faults.iter().filter(|fault| !before.contains(fault)) {
+            self.note(true, format!("{}; the balancer keeps trying", fault.text));
+        }
+        for fault in before.iter().filter(|fault| !faults.contains(fault)) {
+            self.note(false, format!("no longer so: {}", fault.text));
         }
     }
 

@@ -21,7 +21,7 @@ use crate::{
     control::{Answer, Command, Control, Notice, Outcome, ProbeId},
     health::Prober,
     metrics,
-    plane::{Connect, Feedback},
+    plane::{Connect, Fault, Feedback},
     upgrade::{Identity, Predecessor, Successor},
 };
 use anyhow::{anyhow, ensure};
@@ -60,6 +60,8 @@ enum Event {
     Upgrade(anyhow::Result<Successor>, Reply<Identity>),
     Withdrawn(bool, Reply<()>),
     Consulted(Consulted),
+    /// The host's routes or interfaces have changed.
+    HostChanged,
     Stop,
 }
 
@@ -77,7 +79,8 @@ pub struct Daemon {
     /// Replies to changes that are live, and when each goes out at the latest.
     settling: Vec<(Instant, Box<dyn FnOnce() + Send>)>,
     retry_at: Option<Instant>,
-    reroute_at: Option<Instant>,
+    /// Why a data plane has not taken the latest snapshot.
+    refusal: Option<Fault>,
     /// When the data planes stop, once routers have had time to send traffic elsewhere.
     close_at: Option<Instant>,
     stop_by: Option<Instant>,
@@ -100,8 +103,8 @@ impl Daemon {
         let (estate, sockets) = predecessor.map(Estate::claim).transpose()?.unzip();
         let listeners = admin::Listeners::bind(&config.admin, sockets.unwrap_or_default())?;
         let overrides = state::load(&config.admin.state_dir)?;
-        let fleet = Membership::new(&config)?;
         let (events, inbox) = mpsc::channel();
+        let fleet = Membership::new(&config, events.clone())?;
         let reporter = events.clone();
         let feedback = Feedback::new(move |connect| drop(reporter.send(Event::Connected(connect))));
         let planes = Planes::start(&config, feedback)?;
@@ -132,7 +135,7 @@ impl Daemon {
             view_changed: true,
             settling: Vec::new(),
             retry_at: None,
-            reroute_at: None,
+            refusal: None,
             close_at: None,
             stop_by: None,
             retired: false,
@@ -181,11 +184,10 @@ impl Daemon {
             return IDLE_POLL;
         }
         let replies = self.settling.first().map(|(by, _)| *by);
-        let next =
-            [self.control.next_deadline(), self.retry_at, self.reroute_at, self.close_at, replies]
-                .into_iter()
-                .flatten()
-                .min();
+        let next = [self.control.next_deadline(), self.retry_at, self.close_at, replies]
+            .into_iter()
+            .flatten()
+            .min();
         next.map_or(self.work.poll_at, |at| at.min(self.work.poll_at)) - Instant::now()
     }
 
@@ -211,6 +213,7 @@ impl Daemon {
             Event::Upgrade(successor, reply) => self.upgrade(successor, reply),
             Event::Withdrawn(withdrawn, reply) => self.set_withdrawn(withdrawn, reply),
             Event::Consulted(outcomes) => self.consulted(outcomes),
+            Event::HostChanged => self.follow_routes(),
             Event::Stop => self.stop(now),
         }
     }
@@ -247,9 +250,11 @@ impl Daemon {
         if let Some(snapshot) = next.publish(Instant::now()) {
             let listening = || self.work.begin(&next);
             self.handle.planes.switch(self.control.snapshot(), &snapshot, listening)?;
+            self.view.snapshot = snapshot;
         }
         self.control = next;
         self.view_changed = true;
+        self.read_faults();
         self.follow_control();
         Ok(())
     }
@@ -260,15 +265,20 @@ impl Daemon {
             return;
         }
         let now = Instant::now();
-        self.work.poll(&mut self.control, &self.handle.planes, now);
+        let is_polled = self.work.poll(&mut self.control, &self.handle.planes, now);
         let retry = self.retry_at.is_some_and(|at| at <= now);
         if self.control.publish(now).is_some() || retry {
-            let result = self.handle.planes.update(self.control.snapshot());
-            if let (Err(error), None) = (&result, self.retry_at) {
-                self.note(true, format!("cannot apply a change, and will keep trying: {error:#}"));
-            }
-            self.retry_at = result.err().map(|_| now + RETRY);
+            let result;
+            (self.view.snapshot, result) =
+                self.handle.planes.update(&self.view.snapshot, self.control.snapshot());
+            let about =
+                |error: anyhow::Error| Fault::warning(&error.context("cannot apply a change"));
+            self.refusal = result.err().map(about);
+            self.retry_at = self.refusal.is_some().then(|| now + RETRY);
             self.view_changed = true;
+        }
+        if is_polled {
+            self.repair();
         }
         self.follow_control();
     }
@@ -278,10 +288,9 @@ impl Daemon {
             self.note(warning, text);
         }
         self.view_changed |= self.work.follow(&self.control);
-        if !self.view_changed && self.reroute_at.is_none() {
+        if !self.view_changed {
             return;
         }
-        self.view.snapshot = self.control.snapshot().clone();
         self.view.overrides = self.control.overrides().clone();
         self.view.rosters = self.control.rosters();
         self.consult_peers();
@@ -294,6 +303,18 @@ impl Daemon {
             notify(NotifyState::Ready);
         }
         self.follow_routes();
+    }
+
+    /// Compares what the daemon has set up with the host, as the packet path does for itself.
+    fn repair(&mut self) {
+        self.read_faults();
+        self.follow_routes();
+    }
+
+    fn read_faults(&mut self) {
+        let mut faults = self.handle.planes.faults();
+        faults.extend(self.refusal.iter().chain(&self.fleet.fault).cloned());
+        self.note_faults(faults);
     }
 
     fn show(&mut self) {

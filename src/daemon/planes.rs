@@ -2,9 +2,9 @@
 
 use super::Handle;
 use crate::{
-    config::Config,
+    config::{Config, Service, affinity::Usage},
     kernel::PacketPath,
-    plane::{DataPlane, Feedback, RemovedBackend, Traffic, add_drops},
+    plane::{DataPlane, Fault, Feedback, RemovedBackend, Traffic, add_drops},
     proxy::Proxy,
     snapshot::Snapshot,
 };
@@ -23,8 +23,8 @@ impl Handle {
 
 impl Planes {
     pub fn start(config: &Config, feedback: Feedback) -> anyhow::Result<Self> {
-        let proxy = Arc::new(Proxy::start(&config.proxy, feedback)?);
-        let packet_path = Arc::new(PacketPath::default());
+        let proxy = Arc::new(Proxy::start(&config.proxy, feedback.clone())?);
+        let packet_path = Arc::new(PacketPath::new(feedback));
         Ok(Self { packet_path, proxy })
     }
 
@@ -45,7 +45,7 @@ impl Planes {
         // The commit that can fail comes first.
         let result = self.packet_path.prepare(next)?().and_then(|()| proxy());
         if result.is_err()
-            && let Err(error) = self.update(current)
+            && let (_, Err(error)) = self.update(current, current)
         {
             tracing::error!("cannot restore the previous state: {error:#}");
         }
@@ -53,10 +53,20 @@ impl Planes {
     }
 
     /// Gives `next` to every plane that will take it: one's trouble must not keep a dead backend
-    /// in the other.
-    pub fn update(&self, next: &Arc<Snapshot>) -> anyhow::Result<()> {
-        let results: Vec<_> = self.all().map(|plane| plane.prepare(next)?()).collect();
-        results.into_iter().collect()
+    /// in the other. Returns what they serve then, where one that refuses still serves `current`.
+    pub fn update(
+        &self,
+        current: &Arc<Snapshot>,
+        next: &Arc<Snapshot>,
+    ) -> (Arc<Snapshot>, anyhow::Result<()>) {
+        let give = |plane: &dyn DataPlane| plane.prepare(next)?();
+        let (packet_path, proxy) = (give(&*self.packet_path), give(&*self.proxy));
+        let served = served(current, next, packet_path.is_ok(), proxy.is_ok());
+        (served, packet_path.and(proxy))
+    }
+
+    pub fn faults(&self) -> Vec<Fault> {
+        self.all().flat_map(|plane| plane.faults()).collect()
     }
 
     pub fn traffic(&self, only: Option<&str>) -> Traffic {
@@ -67,6 +77,15 @@ impl Planes {
             all.flow_table = all.flow_table.or(traffic.flow_table);
         }
         all
+    }
+
+    /// Whether a service has flows, in either plane.
+    pub fn usage(&self, service: &Service) -> Usage {
+        let proxied = self.proxy.traffic(Some(&service.name)).services;
+        match proxied.iter().any(|report| report.total.live_flows > Some(0)) {
+            true => Usage::InUse,
+            false => self.packet_path.usage(service),
+        }
     }
 
     pub fn removed_backends(&self) -> Vec<RemovedBackend> {
@@ -87,5 +106,53 @@ impl Planes {
 
     pub fn are_idle(&self) -> bool {
         self.all().all(|plane| plane.is_idle())
+    }
+}
+
+/// Each service as its plane has it. The two snapshots are of one config.
+fn served(
+    current: &Snapshot,
+    next: &Arc<Snapshot>,
+    packet_path_took_it: bool,
+    proxy_took_it: bool,
+) -> Arc<Snapshot> {
+    if packet_path_took_it && proxy_took_it {
+        return next.clone();
+    }
+    let services = current.services.iter().zip(&next.services).map(|(old, new)| {
+        let took_it =
+            if new.config.forward.is_packet() { packet_path_took_it } else { proxy_took_it };
+        Arc::clone(if took_it { new } else { old })
+    });
+    Arc::new(Snapshot { services: services.collect(), ..Snapshot::clone(next) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::control::{Action, Command, Control};
+    use std::time::Instant;
+
+    #[test]
+    fn a_service_is_shown_as_its_own_plane_serves_it() {
+        let service = |name, port, forward| {
+            format!(
+                "[[service]]\nname = '{name}'\nlisten = '10.0.0.1:{port}'\nforward = '{forward}'\n\
+                 allow = 'everyone'\nbackends = '10.0.0.2:80'\nhealth.kind = 'none'\n"
+            )
+        };
+        let config = Config::parse(&(service("a", 1, "nat") + &service("b", 2, "proxy"))).unwrap();
+        let now = Instant::now();
+        let mut control = Control::new(config, Default::default(), now).unwrap();
+        let current = control.publish(now).unwrap();
+        for name in ["a", "b"] {
+            let drain = Command::new(Action::Drain, name, "10.0.0.2:80");
+            control = control.commanded(&drain, now).unwrap().0;
+        }
+        let next = control.publish(now).unwrap();
+        for took in [[true, true], [true, false], [false, true], [false, false]] {
+            let shown = served(&current, &next, took[0], took[1]);
+            assert_eq!([0, 1].map(|n| shown.services[n].backends[0].draining), took);
+        }
     }
 }

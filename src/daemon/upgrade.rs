@@ -55,7 +55,6 @@ impl Daemon {
         // It is dead before anything is touched again.
         drop(successor);
         self.handle.planes.reclaim();
-        self.fleet.reclaim();
         self.retry_at = Some(Instant::now());
         Err(error)
     }

@@ -42,9 +42,10 @@ impl Work {
 
     /// Tells the control plane which removed backends are in use and which addresses the host has,
     /// and has the proxy try its missing listeners again, if that is due.
-    pub fn poll(&mut self, control: &mut Control, planes: &Planes, now: Instant) {
+    /// Returns whether it was time to.
+    pub fn poll(&mut self, control: &mut Control, planes: &Planes, now: Instant) -> bool {
         if now < self.poll_at {
-            return;
+            return false;
         }
         self.poll_at = now + POLL;
         control.still_in_use(&planes.removed_backends(), now);
@@ -52,6 +53,7 @@ impl Work {
         if let Err(error) = planes.proxy.retry_listeners() {
             tracing::warn!("{error:#}");
         }
+        true
     }
 
     /// At a start, lets the probes that need no packet path run while that is being loaded. It

@@ -19,19 +19,22 @@ pub struct Announcements {
     pub addresses: BTreeSet<IpAddr>,
 }
 
-/// The addresses to announce: those with a service that has a live backend.
+/// The addresses to announce: those with a service that has a live backend, and whose data plane
+/// is in place.
 ///
 /// An address has no carrier while one of its services is not `prepared`. It then stays as it is,
 /// so that neither a restart nor a new service makes a route flap.
 pub fn wanted(
     snapshot: &Snapshot,
     prepared: impl Fn(&Service) -> bool,
+    has_packet_path: bool,
 ) -> BTreeMap<IpAddr, Option<Carrier>> {
     let mut wanted = BTreeMap::new();
     for service in &snapshot.services {
         let address = service.config.listen.ip();
         let carrier = match service.config.forward.is_packet() {
             _ if address.is_unspecified() || address.is_loopback() => continue,
+            true if !has_packet_path => continue,
             _ if !prepared(service) => None,
             _ if !is_live(service) => continue,
             true => Some(Carrier::Kernel),

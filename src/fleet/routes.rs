@@ -3,7 +3,10 @@
 //! They lie in a kernel table that the host does not route by. So they outlive BIRD and the daemon
 //! but not a reboot, just as the packet path does.
 
-use crate::{kernel::Netlink, sys::tun};
+use crate::{
+    kernel::{Monitor, Netlink},
+    sys::tun,
+};
 use anyhow::Context;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use netlink_packet_route::{
@@ -11,7 +14,7 @@ use netlink_packet_route::{
     link::{LinkFlags, LinkMessage},
     route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope, RouteType},
 };
-use std::{collections::BTreeMap, fs::File, io, net::IpAddr};
+use std::{collections::BTreeMap, fs::File, io, net::IpAddr, thread, time::Duration};
 
 /// Marks a route as ours: `ip route` shows it as "proto 109".
 const PROTOCOL: u8 = 0x6d;
@@ -27,7 +30,7 @@ pub enum Carrier {
 pub struct Routes {
     netlink: Netlink,
     table: u32,
-    /// The carrier is unknown for a route that was found.
+    /// As last read or changed. The carrier is unknown for a route on another process's interface.
     present: BTreeMap<IpAddr, Option<Carrier>>,
     lifeline: Option<(File, u32)>,
 }
@@ -36,16 +39,24 @@ impl Routes {
     /// Takes over the routes of an earlier run.
     pub fn open(table: u32) -> anyhow::Result<Self> {
         check(table)?;
-        let mut routes =
-            Self { netlink: Netlink::open()?, table, present: BTreeMap::new(), lifeline: None };
+        let mut routes = Self {
+            netlink: Netlink::filtering()?,
+            table,
+            present: BTreeMap::new(),
+            lifeline: None,
+        };
         routes.read()?;
         Ok(routes)
     }
 
-    /// Looks again at what the table holds, after another process has had it.
-    pub fn read(&mut self) -> io::Result<()> {
-        let found = ours(&self.netlink)?.into_iter().filter(|&(table, _)| table == self.table);
-        self.present = found.map(|(_, address)| (address, None)).collect();
+    fn read(&mut self) -> io::Result<()> {
+        let lifeline = self.lifeline.as_ref().map(|(_, index)| *index);
+        let carrier = |interface| match interface {
+            None => Some(Carrier::Kernel),
+            _ => (interface == lifeline).then_some(Carrier::Process),
+        };
+        let found = ours(&self.netlink, Some(self.table))?.into_iter();
+        self.present = found.map(|route| (route.address, carrier(route.interface))).collect();
         Ok(())
     }
 
@@ -53,8 +64,10 @@ impl Routes {
         self.present.keys().copied()
     }
 
-    /// Leaves only the `wanted` routes. One without a carrier stays as it is, present or absent.
+    /// Reads the table, and leaves only the `wanted` routes in it.
+    /// One without a carrier stays as it is, present or absent.
     pub fn keep(&mut self, wanted: &BTreeMap<IpAddr, Option<Carrier>>) -> anyhow::Result<()> {
+        self.read().context("cannot read the announced routes")?;
         for address in self.addresses().filter(|a| !wanted.contains_key(a)).collect::<Vec<_>>() {
             remove(&self.netlink, self.table, address)
                 .with_context(|| format!("cannot withdraw {address}"))?;
@@ -76,8 +89,10 @@ impl Routes {
             route.header.kind = RouteType::Unicast;
             route.attributes.push(RouteAttribute::Oif(self.lifeline()?));
         }
-        self.netlink.request(Message::NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE)?;
-        Ok(())
+        let added = self.netlink.request(Message::NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE);
+        // Its interface may have been removed or set down. The next try makes another.
+        self.lifeline.take_if(|_| added.is_err() && carrier == Carrier::Process);
+        Ok(added.map(drop)?)
     }
 
     fn lifeline(&mut self) -> anyhow::Result<u32> {
@@ -102,30 +117,58 @@ pub fn check(table: u32) -> anyhow::Result<()> {
 
 /// Removes every route that a balancer has left in this network namespace.
 pub fn clear() -> anyhow::Result<()> {
-    let netlink = Netlink::open()?;
-    ours(&netlink)?.into_iter().try_for_each(|(table, address)| {
+    let netlink = Netlink::filtering()?;
+    ours(&netlink, None)?.into_iter().try_for_each(|Found { table, address, .. }| {
         remove(&netlink, table, address).with_context(|| format!("cannot withdraw {address}"))
     })
 }
 
-/// The table and the address of each of our routes.
-fn ours(netlink: &Netlink) -> io::Result<Vec<(u32, IpAddr)>> {
+/// Calls `changed` soon after each change of the host's routes, until it returns false.
+pub fn watch(changed: impl Fn() -> bool + Send + 'static) -> io::Result<()> {
+    /// Bounds the work on a host whose routes never rest.
+    const REST: Duration = Duration::from_millis(50);
+    let monitor = Monitor::open()?;
+    let watch = move || {
+        while monitor.wait_for_change().is_ok() && changed() {
+            thread::sleep(REST);
+        }
+    };
+    thread::Builder::new().name("maglev-routes".into()).spawn(watch).map(drop)
+}
+
+struct Found {
+    table: u32,
+    address: IpAddr,
+    /// Nothing for a route that outlives the daemon.
+    interface: Option<u32>,
+}
+
+/// Our routes, in one table or in all. The kernel does the choosing, since BGP may have put a
+/// million others there.
+fn ours(netlink: &Netlink, table: Option<u32>) -> io::Result<Vec<Found>> {
     let read = |message| {
         let Message::NewRoute(RouteMessage { header, attributes, .. }) = message else {
             return None;
         };
-        let (mut table, mut address) = (None, None);
+        let (mut table, mut address, mut interface) = (None, None, None);
         for attribute in attributes {
             match attribute {
                 RouteAttribute::Table(number) => table = Some(number),
                 RouteAttribute::Destination(RouteAddress::Inet(to)) => address = Some(to.into()),
                 RouteAttribute::Destination(RouteAddress::Inet6(to)) => address = Some(to.into()),
+                RouteAttribute::Oif(index) if header.kind == RouteType::Unicast => {
+                    interface = Some(index)
+                }
                 _ => {}
             }
         }
-        table.zip(address).filter(|_| u8::from(header.protocol) == PROTOCOL)
+        let found = Found { table: table?, address: address?, interface };
+        (u8::from(header.protocol) == PROTOCOL).then_some(found)
     };
-    let all = netlink.dump(Message::GetRoute(RouteMessage::default()))?;
+    let mut question = RouteMessage::default();
+    question.header.protocol = RouteProtocol::from(PROTOCOL);
+    question.attributes.extend(table.map(RouteAttribute::Table));
+    let all = netlink.dump(Message::GetRoute(question))?;
     Ok(all.into_iter().filter_map(read).collect())
 }
 

@@ -26,7 +26,10 @@ pub fn open(
     {
         return Ok((socket, to, Some(steered)));
     }
-    Ok((crate::net::socket(probe.address, protocol)?, probe.address, None))
+    let socket = crate::net::socket(probe.address, protocol)?;
+    // The first that the host holds, which is also the one that the packet path routes by.
+    probe.sources.iter().any(|&source| socket.bind(&SocketAddr::new(source, 0).into()).is_ok());
+    Ok((socket, probe.address, None))
 }
 
 /// Waits for the server's SYN-ACK, and answers it with a reset. The server never accepts the

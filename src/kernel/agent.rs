@@ -42,6 +42,7 @@ pub struct Agent {
     netlink: Netlink,
     monitor: Monitor,
     services: BTreeSet<IpNet>,
+    has_attached: bool,
 }
 
 impl Agent {
@@ -51,7 +52,14 @@ impl Agent {
         let ebpf =
             EbpfLoader::new().btf(None).load(programs::AGENT).context("cannot load the agent")?;
         let (netlink, monitor) = (Netlink::open()?, Monitor::open()?);
-        let mut agent = Self { settings, ebpf, netlink, monitor, services: BTreeSet::new() };
+        let mut agent = Self {
+            settings,
+            ebpf,
+            netlink,
+            monitor,
+            services: BTreeSet::new(),
+            has_attached: false,
+        };
         for network in agent.settings.allow.clone() {
             agent.list(List::Allowed, network, true)?;
         }
@@ -91,7 +99,7 @@ impl Agent {
         self.monitor.drain() == News::Anything
     }
 
-    /// Catches up with the addresses on `lo`, and with interfaces that were made again.
+    /// Catches up with the addresses on `lo`, and with interfaces and filters that have changed.
     pub fn follow_host(&mut self) -> anyhow::Result<()> {
         let interfaces = Interfaces::read(&self.netlink)?;
         if self.settings.services.is_empty() {
@@ -106,13 +114,20 @@ impl Agent {
         let program = programs::verified(&mut self.ebpf, PROGRAM)?;
         let id = program.info()?.id();
         for interface in interfaces.iter().filter(|i| self.settings.interfaces.contains(&i.name)) {
-            if Place::Agent.occupant(&self.netlink, interface) != Some(id) {
+            let filters = Place::Agent.filters(&self.netlink, interface.index);
+            // Once this one has run, any other program there is a newer agent's.
+            let is_in_place = filters.ours.is_some_and(|(priority, program)| match program == id {
+                true => priority == Place::Agent.priority(&filters),
+                false => self.has_attached,
+            });
+            if !is_in_place {
                 let attached =
                     Place::Agent.attach(&self.netlink, interface.index, program.fd()?.as_fd());
                 attached.with_context(|| format!("{} refused a TC filter", interface.name))?;
                 tracing::info!("unwrapping on {}", interface.name);
             }
         }
+        self.has_attached = true;
         Ok(())
     }
 

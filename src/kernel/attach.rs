@@ -6,17 +6,16 @@
 //! was given, for as long as it exists or until the config changes.
 
 use super::{
-    Fault,
-    host::{Interface, Interfaces, hooks::Place, netlink::Netlink},
+    host::{Interface, Interfaces, hooks::Place, netlink::Netlink, offloads},
     pins::Pins,
-    programs::{PROBE, Programs, TC, XDP},
+    programs::{PROBE, Programs, TC, XDP, loaded},
 };
 use crate::{
     config::{self, Hook},
+    plane::Fault,
     sys::ethtool,
 };
 use anyhow::{Context, bail};
-use aya::programs::{ProgramInfo, loaded_programs};
 use std::{
     collections::{BTreeMap, BTreeSet},
     os::fd::AsFd,
@@ -76,7 +75,7 @@ impl Attachments {
         let (mut served, mut accelerated) = (BTreeSet::new(), BTreeMap::new());
         let client_side = client_side(config, site.interfaces);
         for interface in site.interfaces.iter() {
-            let program = interface.xdp.filter(|&id| ours(site.pins, XDP, id).is_some());
+            let program = interface.xdp.filter(|&id| is_our_xdp(Some(site.pins), id));
             let has_tc = Place::Ingress.occupant(site.netlink, interface).is_some();
             let is_client_side = client_side.contains(&interface.index);
             let stays = config.interfaces.is_none() || is_client_side;
@@ -99,6 +98,23 @@ impl Attachments {
         Self { config: config.clone(), served, accelerated }
     }
 
+    /// Pins the attached programs again, where their pins have gone.
+    pub fn repair_pins(
+        &self,
+        programs: &mut Programs,
+        pins: &Pins,
+        with_probes: bool,
+    ) -> anyhow::Result<()> {
+        let used = [
+            (TC, true),
+            (PROBE, with_probes),
+            (XDP, self.accelerated.values().any(|card| card.program.is_some())),
+        ];
+        let lost =
+            used.into_iter().filter(|&(name, is_used)| is_used && !Programs::is_pinned(name, pins));
+        lost.into_iter().try_for_each(|(name, _)| programs.pin(name, pins))
+    }
+
     pub fn serves(&self, interface: u32) -> bool {
         self.served.contains(&interface)
     }
@@ -118,17 +134,20 @@ impl Attachments {
         self.accelerated.retain(|index, _| exists(index));
         let names = self.config.interfaces.iter().flatten();
         let missing = names.filter_map(|name| site.interfaces.ethernet(name).err());
-        let mut faults: Vec<_> = missing.map(|error| Fault::new(true, &error)).collect();
+        let mut faults: Vec<_> = missing.map(|error| Fault::outage(&error)).collect();
 
         let wanted = &(&self.served | &client_side) | exits;
         for interface in wanted.iter().filter_map(|&index| site.interfaces.get(index)) {
             let index = interface.index;
             let places = [Place::Ingress].into_iter().chain(with_probes.then_some(Place::Egress));
-            let kept = places.into_iter().try_for_each(|at| keep_tc(site, programs, interface, at));
-            if let Err(error) = kept {
+            let kept = places
+                .into_iter()
+                .try_for_each(|at| keep_tc(site, programs, interface, at, &mut faults));
+            if let Err(error) = offloads::turn_lro_off(site.interfaces, interface).and(kept) {
                 // A bridge that some other tool has just made is not how clients arrive.
                 let is_needed = self.serves(index) || exits.contains(&index);
-                faults.push(Fault::new(is_needed || self.config.interfaces.is_some(), &error));
+                let stops_traffic = is_needed || self.config.interfaces.is_some();
+                faults.push(Fault { stops_traffic, ..Fault::outage(&error) });
                 continue;
             }
             self.served.insert(index);
@@ -141,7 +160,11 @@ impl Attachments {
                     tracing::info!("{} has the packet path at TC alone: {error:#}", interface.name);
                     self.accelerated.remove(&index);
                 }
-                result => faults.extend(result.err().map(|error| Fault::new(false, &error))),
+                Err(error) => {
+                    let refuses_start = self.config.hook == Hook::Xdp;
+                    faults.push(Fault { refuses_start, ..Fault::warning(&error) });
+                }
+                Ok(()) => {}
             }
         }
         faults
@@ -182,9 +205,26 @@ impl Card {
     }
 }
 
-fn keep_tc(site: &Site, programs: &mut Programs, on: &Interface, at: Place) -> anyhow::Result<()> {
-    let is_there = at.occupant(site.netlink, on) == Some(programs.id(program_at(at))?);
-    if is_there { Ok(()) } else { attach(site, programs, on, at) }
+/// Another tool's filter that cannot be got ahead of is a fault, though it may do no harm.
+fn keep_tc(
+    site: &Site,
+    programs: &mut Programs,
+    on: &Interface,
+    at: Place,
+    faults: &mut Vec<Fault>,
+) -> anyhow::Result<()> {
+    let filters = at.filters(site.netlink, on.index);
+    if filters.ours != Some((at.priority(&filters), programs.id(program_at(at))?)) {
+        return attach(site, programs, on, at);
+    }
+    faults.extend(filters.rival().map(|priority| {
+        Fault::warning(&anyhow::anyhow!(
+            "a TC filter of priority {priority} on {} runs before the packet path, and may keep \
+             packets from it: give that filter a priority above 1",
+            on.name
+        ))
+    }));
+    Ok(())
 }
 
 fn program_at(place: Place) -> &'static str {
@@ -221,22 +261,22 @@ pub fn xdp_is_taken(Interface { name, .. }: &Interface, program: u32) -> String 
     format!("{name} already has XDP program {program}: remove it, or set hook = \"tc\"")
 }
 
-/// The program with this id, if it is one that we loaded as `name`. Without its pin, only
-/// CAP_SYS_ADMIN can tell.
-fn ours(pins: &Pins, name: &str, id: u32) -> Option<ProgramInfo> {
-    let pinned = ProgramInfo::from_pin(pins.path(name)).ok();
-    let mut known = pinned.into_iter().chain(loaded_programs().map_while(Result::ok));
-    known.find(|program| program.id() == id).filter(|program| program.name_as_str() == Some(name))
+/// Without its pin, only CAP_SYS_ADMIN can tell.
+pub fn is_our_xdp(pins: Option<&Pins>, id: u32) -> bool {
+    let program = pins.and_then(|pins| pins.program(XDP, id)).or_else(|| loaded(id));
+    program.is_some_and(|program| program.name_as_str() == Some(XDP))
 }
 
-/// Any balancing program of ours that is attached.
-pub fn find_attached(site: &Site) -> Option<ProgramInfo> {
-    site.interfaces.iter().find_map(|interface| {
-        let mut balancing = PLACES.into_iter().filter(|&(place, _)| place != Place::Egress);
-        balancing.find_map(|(place, name)| {
-            ours(site.pins, name, place.occupant(site.netlink, interface)?)
-        })
-    })
+/// The name and the id of any balancing program of ours that is attached. One at TC comes first,
+/// since it uses every map.
+pub fn find_attached(
+    netlink: &Netlink,
+    interfaces: &Interfaces,
+    pins: Option<&Pins>,
+) -> Option<(&'static str, u32)> {
+    let at_tc = interfaces.iter().find_map(|i| Some((TC, Place::Ingress.occupant(netlink, i)?)));
+    let mut at_xdp = interfaces.iter().filter_map(|interface| interface.xdp);
+    at_tc.or_else(|| at_xdp.find(|&id| is_our_xdp(pins, id)).map(|id| (XDP, id)))
 }
 
 /// Takes our programs from every place but those that `stay`.
@@ -244,8 +284,7 @@ pub fn detach(site: &Site, stay: impl Fn(u32, Place) -> bool) -> anyhow::Result<
     for (place, name) in PLACES {
         for interface in site.interfaces.iter().filter(|i| !stay(i.index, place)) {
             let occupant = place.occupant(site.netlink, interface);
-            if occupant.is_some_and(|id| place != Place::Xdp || ours(site.pins, name, id).is_some())
-            {
+            if occupant.is_some_and(|id| place != Place::Xdp || is_our_xdp(Some(site.pins), id)) {
                 let detached = place.detach(site.netlink, interface.index);
                 detached.with_context(|| format!("cannot take {name} from {}", interface.name))?;
             }

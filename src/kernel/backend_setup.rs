@@ -1,6 +1,10 @@
 //! What a backend must be given, service by service, as shell commands.
 
-use super::host::{Interfaces, netlink::Netlink, routes::Route};
+use super::host::{
+    Interfaces,
+    netlink::Netlink,
+    routes::{Route, Way},
+};
 use crate::config::{Config, Forward, Keyword, Service};
 use maglev_packet::tunnel::GUE_PORT;
 use std::{collections::BTreeSet, fmt::Write, net::IpAddr};
@@ -12,7 +16,9 @@ pub fn backend_setup(config: &Config) -> anyhow::Result<String> {
     let mut text = String::new();
     for service in &config.services {
         let backends: BTreeSet<_> = service.listed_hosts().collect();
-        let routed = backends.iter().filter_map(|&to| Route::to(&netlink, &interfaces, to).ok());
+        let routed = backends
+            .iter()
+            .filter_map(|&to| Route::of(&netlink, &interfaces, Way { to, from: None }).ok());
         let mut senders: BTreeSet<_> = routed.map(|route| route.source).collect();
         senders.extend(&service.source_addresses);
         let peers = config.fleet.peers.iter().filter(|_| service.forward.is_direct_return());

@@ -23,9 +23,7 @@ impl Census {
             *entries += 1;
             *flows += u32::from(open);
         };
-        flows::sweep(maps, maps.words(Map::Flows), |entry| {
-            count(entry.backend(), entry.phase() != flows::Phase::Closing);
-        });
+        flows::sweep(maps, maps.words(Map::Flows), flows::Overdue::Shorten, &mut count);
         for (_, state) in sessions(maps, began) {
             count(state.backend(), state.phase() != nat::Phase::Closed);
         }

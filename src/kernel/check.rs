@@ -1,4 +1,4 @@
-//! What stands between this host and forwarding, each with its mend.
+//! What stands between this host and forwarding, each with its fix.
 
 use super::{
     attach,
@@ -14,6 +14,7 @@ use super::{
 use crate::config::{self, Config, Forward, Keyword};
 use anyhow::ensure;
 use maglev_packet::{Address, chain, nat};
+use rustix::thread::CapabilitySet;
 use std::{collections::BTreeSet, net::IpAddr};
 
 /// The fewest source ports with which NAT will start.
@@ -55,6 +56,18 @@ pub(super) fn obstacles(
                     route.via.address
                 )),
             Ok(_) => {}
+        }
+    }
+    for pair in routes.windows(2) {
+        if let [(backend, Ok(one)), (same, Ok(other))] = pair
+            && backend == same
+            && one.via != other.via
+        {
+            found.push(format!(
+                "the host reaches backend {backend} by one route from {} and by another from {}: \
+                 list only source_addresses that share a route",
+                one.source, other.source
+            ));
         }
     }
     let (local, address) = (interfaces.local_addresses(), service.listen.ip());
@@ -116,6 +129,13 @@ pub fn examine(config: &Config) -> anyhow::Result<Findings> {
     for service in services {
         let about = |text| format!("service {:?}: {text}", service.name);
         let routes = hops.survey(&netlink, &all, service);
+        let ends_flows =
+            service.on_down == config::OnDown::Close || service.drain_timeout.is_some();
+        if service.forward == Forward::Nat && ends_flows && !programs::holds(CapabilitySet::NET_RAW)
+        {
+            let text = "resetting both ends of a connection takes CAP_NET_RAW: grant it";
+            found.warnings.insert(about(text.into()));
+        }
         found.problems.extend(obstacles(service, &routes, &all).into_iter().map(about));
         for (to, route) in routes {
             let warning =
@@ -145,10 +165,7 @@ fn xdp(interface: &Interface, found: &mut Findings) {
         ))),
         Some(kind) => drop(found.problems.insert(format!("{name} ({kind}) has no native XDP: set hook = \"tc\""))),
     }
-    let is_foreign = |id| {
-        let program = aya::programs::loaded_programs().map_while(Result::ok).find(|p| p.id() == id);
-        program.is_some_and(|program| program.name_as_str() != Some(programs::XDP))
-    };
+    let is_foreign = |id| programs::loaded(id).is_some() && !attach::is_our_xdp(None, id);
     if let Some(id) = interface.xdp.filter(|&id| is_foreign(id)) {
         found.problems.insert(attach::xdp_is_taken(interface, id));
     }

@@ -5,13 +5,13 @@ use super::{
     host::{
         Interfaces,
         netlink::Netlink,
-        routes::{self, Neighbour, NoRoute, Route},
+        routes::{self, Neighbour, NoRoute, Route, Way},
     },
-    store::roster::Roster,
+    store::roster::{self, Roster},
 };
-use crate::config;
+use crate::{config, snapshot::Snapshot};
 use maglev_packet::{
-    backend::{Hop, Macs},
+    backend::{Hop, Id, Macs},
     tunnel::Mode,
 };
 use std::{
@@ -28,9 +28,10 @@ pub type Surveyed = (IpAddr, Result<Route, NoRoute>);
 
 #[derive(Default)]
 pub struct Hops {
-    routes: HashMap<IpAddr, Result<Route, NoRoute>>,
+    ways: HashMap<Id, Way>,
+    routes: HashMap<Way, Result<Route, NoRoute>>,
     /// The routes of a coming change's new backends, kept from its check until it is made.
-    candidates: HashMap<IpAddr, Result<Route, NoRoute>>,
+    candidates: HashMap<Way, Result<Route, NoRoute>>,
     /// The last Ethernet address of each next hop. It stays when the host forgets it, since a
     /// missed answer must not cut flows off.
     macs: HashMap<Neighbour, [u8; 6]>,
@@ -46,24 +47,31 @@ impl Hops {
         netlink: &Netlink,
         interfaces: &Interfaces,
         roster: &Roster,
+        snapshot: &Snapshot,
         all: bool,
     ) -> Vec<Neighbour> {
         let before: HashSet<_> = self.next_hops().collect();
         let mut old = std::mem::take(&mut self.routes);
         let mut candidates = std::mem::take(&mut self.candidates);
-        for (_, member) in roster.members() {
-            let address = member.address().ip();
-            self.routes.entry(address).or_insert_with(|| {
-                let known = old.remove(&address);
+        self.ways.clear();
+        let configs = snapshot.services.iter().map(|service| &service.config);
+        let sources: HashMap<_, _> =
+            configs.map(|c| (roster::listener(c), &c.source_addresses[..])).collect();
+        for (id, member) in roster.members() {
+            let sources = sources.get(&member.identity.service).copied().unwrap_or_default();
+            let way = Way::all(interfaces, sources, member.address().ip())[0];
+            self.ways.insert(id, way);
+            self.routes.entry(way).or_insert_with(|| {
+                let known = old.remove(&way);
                 if let Some(known) = known.clone().filter(|_| !all) {
                     return known;
                 }
-                let surveyed = candidates.remove(&address).filter(|_| !all);
-                let route = surveyed.unwrap_or_else(|| Route::to(netlink, interfaces, address));
+                let surveyed = candidates.remove(&way).filter(|_| !all);
+                let route = surveyed.unwrap_or_else(|| Route::of(netlink, interfaces, way));
                 if let Err(why) = &route
                     && known.as_ref() != Some(&route)
                 {
-                    tracing::warn!("backend {address}: {why}");
+                    tracing::warn!("backend {}: {why}", way.to);
                 }
                 route
             });
@@ -73,21 +81,22 @@ impl Hops {
         now.difference(&before).copied().collect()
     }
 
-    /// The route of each backend that `service` lists by address. The kernel is asked about each
-    /// address once.
+    /// The route of each backend that `service` lists by address, from each of its sources. The
+    /// kernel is asked about each once.
     pub fn survey(
         &mut self,
         netlink: &Netlink,
         interfaces: &Interfaces,
         service: &config::Service,
     ) -> Vec<Surveyed> {
-        let route = |address| {
-            let ask = || Route::to(netlink, interfaces, address);
-            let known = self.routes.get(&address);
-            let route = known.unwrap_or_else(|| self.candidates.entry(address).or_insert_with(ask));
-            (address, route.clone())
+        let route = |way: Way| {
+            let ask = || Route::of(netlink, interfaces, way);
+            let known = self.routes.get(&way);
+            let route = known.unwrap_or_else(|| self.candidates.entry(way).or_insert_with(ask));
+            (way.to, route.clone())
         };
-        service.listed_hosts().map(route).collect()
+        let ways = |to| Way::all(interfaces, &service.source_addresses, to);
+        service.listed_hosts().flat_map(ways).map(route).collect()
     }
 
     /// Drops what was surveyed for a change that was never made.
@@ -142,7 +151,7 @@ impl Hops {
     ) {
         for (id, member) in roster.members() {
             let (record, address) = (maps.backend(id), member.address().ip());
-            let route = self.routes.get(&address).and_then(|route| route.as_ref().ok());
+            let route = self.ways.get(&id).and_then(|way| self.routes.get(way)?.as_ref().ok());
             // A router would send an unwrapped packet back to the service's address, which is here.
             let route = route
                 .filter(|route| member.identity.mode != Mode::L2 || route.via.address == address);

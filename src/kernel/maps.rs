@@ -4,8 +4,8 @@ use crate::{config::Forward, snapshot::Snapshot};
 use maglev_packet::{
     Tables,
     backend::Id,
-    flows, nat, probe,
-    tables::{FRAGMENT_ROWS, Map, Row, SYN_ROWS, Sizes},
+    flows, nat, probe, recent,
+    tables::{FRAGMENT_ROWS, Map, Row, Sizes},
 };
 use std::{
     ops::{Deref, Range},
@@ -48,7 +48,7 @@ impl Capacity {
             Map::Backends => Id::COUNT,
             Map::Counters => Id::COUNT * self.cpus,
             Map::Flows => self.tables.flows,
-            Map::Syns => SYN_ROWS,
+            Map::Recent => recent::ROWS,
             Map::Fragments => FRAGMENT_ROWS,
             Map::Probes => probe::ROWS,
             Map::Sessions => self.tables.sessions,

@@ -14,13 +14,14 @@ mod offline;
 mod pins;
 pub mod programs;
 mod report;
+mod sessions;
 mod steering;
 mod store;
 mod upkeep;
 
 pub use backend_setup::backend_setup;
 pub use engine::detach;
-pub(crate) use host::netlink::Netlink;
+pub(crate) use host::netlink::{Monitor, Netlink};
 pub use maps::{Capacity, Maps};
 pub use offline::Offline;
 pub use pins::pin_folder;
@@ -29,37 +30,30 @@ pub use steering::{Steered, Steering};
 pub use store::Owners;
 
 use crate::{
-    config::{self, Name},
-    plane::{Commit, DataPlane, Traffic},
+    config::{
+        self, Name,
+        affinity::{Serving, Usage},
+    },
+    plane::{Commit, DataPlane, Fault, Feedback, RemovedBackend, Traffic},
     snapshot::Snapshot,
 };
+use census::Census;
 use engine::Engine;
-use host::netlink::Monitor;
 use maglev_packet::Tuple;
 use report::Cast;
 use std::{
     net::SocketAddr,
     os::unix::net::UnixDatagram,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
-
-/// Something on the host that is not as it should be, and that could not be repaired.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
-    /// Whether traffic is lost until it is repaired.
-    pub stops_traffic: bool,
-    pub text: String,
-}
-
-impl Fault {
-    fn new(stops_traffic: bool, error: &anyhow::Error) -> Self {
-        Self { stops_traffic, text: format!("{error:#}") }
-    }
-}
+use store::roster::Member;
 
 /// Does nothing, and needs no privileges, until a snapshot has a service for it.
 ///
-/// Dropping it leaves the programs forwarding; [`DataPlane::stop`] detaches them.
+/// Dropping it leaves the programs forwarding; [`DataPlane::stop`] stops them.
 pub struct PacketPath {
     shared: Arc<Shared>,
     /// Wakes the upkeep thread, once there is one.
@@ -67,11 +61,14 @@ pub struct PacketPath {
     /// Stands in for the engine during an upgrade and a shutdown. Counters that read zero for a
     /// moment would look to Prometheus like a restart and then a flood.
     last_cast: Mutex<Option<Cast>>,
+    /// Whether a snapshot has been prepared. Only the first can find what another run left.
+    has_begun: AtomicBool,
 }
 
 struct Shared {
     engine: Mutex<Option<Engine>>,
     steering: Arc<Steering>,
+    feedback: Feedback,
 }
 
 impl Shared {
@@ -84,14 +81,25 @@ impl Shared {
     }
 }
 
-impl Default for PacketPath {
-    fn default() -> Self {
-        let shared = Shared { engine: Mutex::new(None), steering: Arc::default() };
-        Self { shared: Arc::new(shared), bell: Mutex::new(None), last_cast: Mutex::new(None) }
-    }
-}
-
 impl PacketPath {
+    pub fn new(feedback: Feedback) -> Self {
+        let shared =
+            Arc::new(Shared { engine: Mutex::new(None), steering: Arc::default(), feedback });
+        Self {
+            shared,
+            bell: Mutex::new(None),
+            last_cast: Mutex::new(None),
+            has_begun: false.into(),
+        }
+    }
+
+    /// Whether a service has flows here.
+    pub fn usage(&self, service: &config::Service) -> Usage {
+        let maps = self.shared.with_engine(|engine| engine.maps().clone());
+        let usage = |census| self.shared.with_engine(|e| e.usage(&census, &Serving::of(service)));
+        maps.map(|maps| Census::take(&maps)).and_then(usage).unwrap_or(Usage::Idle)
+    }
+
     pub fn steering(&self) -> Arc<Steering> {
         self.shared.steering.clone()
     }
@@ -129,7 +137,7 @@ impl PacketPath {
 
     /// Adds a peer's owners to a service's chains, and returns once packets name them.
     pub fn learn(&self, service: &config::Service, owners: &Owners) -> anyhow::Result<()> {
-        let learnt = self.shared.with_engine(|e| e.learn(service, owners, &self.shared.steering));
+        let learnt = self.shared.with_engine(|e| e.learn(service, owners));
         learnt.unwrap_or(Ok(()))
     }
 
@@ -170,28 +178,51 @@ impl PacketPath {
 
 impl DataPlane for PacketPath {
     fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>> {
-        if !next.services.iter().any(|service| service.config.forward.is_packet()) {
-            return Ok(Box::new(|| {
-                self.last_cast().take();
-                self.shared.engine().take().map_or(Ok(()), Engine::stop)
-            }));
-        }
+        let is_needed = next.services.iter().any(|service| service.config.forward.is_packet());
+        let is_first = !self.has_begun.swap(true, Relaxed);
         let mut running = self.shared.engine();
         // A new engine waits here until the commit, so that a refused change leaves none.
-        let mut fresh = None;
-        let engine = match &mut *running {
-            Some(engine) => engine,
+        let mut fresh = match *running {
+            Some(_) => None,
             // The monitor opens first, so that no change on the host falls between the two.
-            None => fresh.insert(self.ring().and_then(|()| Engine::start(next))?),
+            None if is_needed => {
+                Some(self.ring().and_then(|()| Engine::start(&next.config, self.steering()))?)
+            }
+            None if is_first => Engine::leftover(&next.config, self.steering())?,
+            None => None,
         };
-        engine.check(next)?;
+        if let Some(engine) = fresh.as_ref().filter(|_| is_first) {
+            engine.check_inheritance(&next.config)?;
+        }
+        if let Some(engine) = running.as_mut().or(fresh.as_mut()).filter(|_| is_needed) {
+            engine.check(next)?;
+        }
         let next = next.clone();
         Ok(Box::new(move || {
-            let engine = running.take().or(fresh).expect("one was there or was made");
-            running.insert(engine).apply(&next, &self.shared.steering)?;
-            self.last_cast().take();
-            self.ring()
+            let outcome = match running.take().or(fresh) {
+                Some(engine) if is_needed => running.insert(engine).apply(&next).and(self.ring()),
+                // No config is empty, so this undoes a start that failed.
+                Some(engine) if next.services.is_empty() => engine.stop(),
+                engine => engine.map_or(Ok(()), Engine::retire),
+            };
+            outcome.map(|()| drop(self.last_cast().take()))
         }))
+    }
+
+    fn removed_backends(&self) -> Vec<RemovedBackend> {
+        let removed = |engine: &mut Engine| {
+            let retired = engine.store.backends().take_while(|(_, m, _)| m.retired.is_some());
+            let report = |(id, member, service): (_, &Member, Option<&config::Service>)| {
+                let (address, replies) = (member.address(), sessions::replies(engine.maps(), id));
+                Some(RemovedBackend { service: service?.name.clone(), address, replies })
+            };
+            retired.filter_map(report).collect()
+        };
+        self.shared.with_engine(removed).unwrap_or_default()
+    }
+
+    fn faults(&self) -> Vec<Fault> {
+        self.shared.with_engine(|engine| engine.faults.clone()).unwrap_or_default()
     }
 
     fn traffic(&self, only: Option<&str>) -> Traffic {

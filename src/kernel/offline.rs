@@ -10,7 +10,6 @@ use super::{
 use crate::{config::Service, plane::Traffic, snapshot::Snapshot};
 use maglev_packet::backend::Hop;
 use std::{
-    collections::HashSet,
     net::IpAddr,
     sync::{
         Arc,
@@ -37,7 +36,7 @@ impl Offline {
     /// The kernel's programs and arrays, sized for `snapshot`. Nothing is pinned or attached.
     pub fn in_kernel(snapshot: &Snapshot) -> anyhow::Result<Self> {
         programs::check_privileges()?;
-        let capacity = capacity(snapshot, aya::util::nr_cpus().map_err(|(_, error)| error)? as u32);
+        let capacity = capacity(snapshot, programs::cpus()?);
         let programs = Programs::load(&capacity, None)?;
         Ok(Self::new(programs.maps.clone(), Some(programs), &capacity))
     }
@@ -58,7 +57,7 @@ impl Offline {
     ) -> anyhow::Result<()> {
         // No packet is in flight between calls.
         self.store.reclaim(self.store.retired());
-        let staged = self.store.stage(&self.maps, snapshot, &HashSet::new())?;
+        let staged = self.store.stage(&self.maps, snapshot, &Default::default())?;
         let rows = self.maps.rows(maglev_packet::tables::Map::Arena);
         anyhow::ensure!(
             staged.rows() <= rows,
@@ -77,6 +76,12 @@ impl Offline {
     /// Forgets all but the arrays, as a daemon that is killed and started again does.
     pub fn restart(&mut self) {
         self.store = Store::adopt(&self.maps);
+    }
+
+    /// As [`Self::restart`], after a time in which the kernel `was_forwarding` or was not.
+    pub fn resume(&mut self, was_forwarding: bool) {
+        self.restart();
+        self.store.catch_up(&self.maps, was_forwarding);
     }
 
     /// Frees the ids that nothing refers to, and returns how many are still in use.

@@ -1,6 +1,9 @@
 //! The folder in a BPF file system that keeps the packet path's state while no daemon runs.
 
-use super::programs::{TC, XDP};
+use super::{
+    programs::{TC, XDP, loaded},
+    store::LONGEST_FLOW,
+};
 use crate::sys::mapping::namespace_cookie;
 use anyhow::{Context, bail};
 use aya::{maps::MapData, programs::ProgramInfo};
@@ -17,47 +20,87 @@ use std::{
 };
 
 const BPF_FS: &str = "/sys/fs/bpf";
-/// Beyond the longest idle timeout.
-const ABANDONED_AFTER: Duration = Duration::from_hours(25);
+const NAMESPACE: &str = "/proc/thread-self/ns/net";
+const ABANDONED_AFTER: Duration = Duration::from_secs(LONGEST_FLOW as u64);
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 
-/// One network namespace's pins. Whoever holds their lock runs its packet path.
+/// Marks the folder of a balancer that has exited cleanly. A BPF file system has no plain files.
+const STOPPED: &str = "stopped";
+
+/// One network namespace's pins, and the sole right to run its packet path.
 pub struct Pins {
+    pin_dir: Option<PathBuf>,
     folder: PathBuf,
-    lock: File,
+    /// Keeps balancers of other namespaces from clearing the folder.
+    _folder_lock: File,
+    /// Keeps out a second balancer, whatever its `pin_dir`.
+    _namespace_lock: File,
+}
+
+/// The error of [`Pins::open`] when the packet path is in use.
+#[derive(Debug)]
+pub struct InUse;
+
+impl std::fmt::Display for InUse {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a running balancer has this host's packet path: stop it first")
+    }
+}
+
+fn locked(path: &Path) -> anyhow::Result<File> {
+    let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!(InUse),
+        result => Ok(result.map(|()| file)?),
+    }
+}
+
+/// Makes the folder, and a BPF file system for it at the usual place, and locks it.
+fn make_folder(pin_dir: Option<&Path>, folder: &Path) -> anyhow::Result<File> {
+    if pin_dir.is_none() && !is_bpf_fs(folder) {
+        mount("bpf", BPF_FS, "bpf", MountFlags::empty(), Some(c"mode=700")).with_context(|| {
+            format!("cannot mount a BPF file system at {BPF_FS}: mount one, or set pin_dir")
+        })?;
+    }
+    if !is_bpf_fs(folder) {
+        bail!("{} is not in a BPF file system: `mount -t bpf bpf DIR` makes one", folder.display());
+    }
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    made.with_context(|| format!("cannot use {}", folder.display()))?;
+    locked(folder)
 }
 
 impl Pins {
     pub fn open(pin_dir: Option<&Path>) -> anyhow::Result<Self> {
-        let folder = pin_folder(pin_dir)?;
-        if pin_dir.is_none() && !is_bpf_fs(&folder) {
-            mount("bpf", BPF_FS, "bpf", MountFlags::empty(), Some(c"mode=700")).with_context(
-                || format!("cannot mount a BPF file system at {BPF_FS}: mount one, or set pin_dir"),
-            )?;
-        }
-        if !is_bpf_fs(&folder) {
-            bail!(
-                "{} is not in a BPF file system: `mount -t bpf bpf DIR` makes one",
-                folder.display()
-            );
-        }
-        let opened = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
-        let lock = opened.and_then(|()| File::open(&folder));
-        let pins = Self {
-            lock: lock.with_context(|| format!("cannot use {}", folder.display()))?,
-            folder,
-        };
-        pins.lock()?;
-        Ok(pins)
+        let (_namespace_lock, folder) = (locked(NAMESPACE.as_ref())?, pin_folder(pin_dir)?);
+        let _folder_lock = make_folder(pin_dir, &folder)?;
+        Ok(Self { pin_dir: pin_dir.map(Into::into), folder, _folder_lock, _namespace_lock })
     }
 
-    fn lock(&self) -> anyhow::Result<()> {
-        match self.lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                bail!("a running balancer has this host's packet path: stop it first")
-            }
-            result => Ok(result?),
+    /// Makes the folder again, if it has gone.
+    pub fn repair(&mut self) -> anyhow::Result<()> {
+        if !self.folder.exists() {
+            self._folder_lock = make_folder(self.pin_dir.as_deref(), &self.folder)?;
         }
+        Ok(())
+    }
+
+    /// Whether an XDP program is pinned there, which needs no lock to tell.
+    pub fn holds_xdp(pin_dir: Option<&Path>) -> bool {
+        pin_folder(pin_dir).is_ok_and(|folder| folder.join(XDP).exists())
+    }
+
+    pub fn has_maps(&self) -> bool {
+        Map::ALL.iter().all(|map| self.path(map.name()).exists())
+    }
+
+    /// The program that is pinned as `name`, if it has this id.
+    pub fn program(&self, name: &str, id: u32) -> Option<ProgramInfo> {
+        ProgramInfo::from_pin(self.path(name)).ok().filter(|program| program.id() == id)
+    }
+
+    pub fn set_stopped(&self, is_stopped: bool) {
+        drop(if is_stopped { fs::create_dir } else { fs::remove_dir }(self.path(STOPPED)));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -80,9 +123,10 @@ impl Pins {
         drop(fs::remove_file(self.path(name)));
     }
 
-    /// Pins the maps of a program that is still attached though its pins are gone, as they are
-    /// when their file system was private to the last daemon (`ip netns exec` does that).
-    pub fn recover(&self, program: &ProgramInfo) -> anyhow::Result<()> {
+    /// Pins the maps of a program that is still attached though its pins are elsewhere, or gone, as
+    /// they are when their file system was private to the last daemon (`ip netns exec` does that).
+    pub fn recover(&self, program: u32) -> anyhow::Result<()> {
+        let program = loaded(program).context("finding its tables takes CAP_SYS_ADMIN")?;
         for id in program.map_ids()?.unwrap_or_default() {
             let map = MapData::from_id(id)?;
             let info = map.info()?;
@@ -98,14 +142,15 @@ impl Pins {
     pub fn clear_abandoned(&self) {
         let others = self.folder.parent().and_then(|base| fs::read_dir(base).ok());
         for folder in others.into_iter().flatten().flatten().map(|entry| entry.path()) {
-            // A clean exit unpins the programs, which is the folder's last change.
+            // A clean exit is the folder's last change.
             let age = fs::metadata(&folder)
                 .and_then(|about| about.modified())
                 .ok()
                 .and_then(|at| at.elapsed().ok());
             let is_ours =
                 folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with("netns-"));
-            let is_attached = [XDP, TC].iter().any(|program| folder.join(program).exists());
+            let is_attached = [XDP, TC].iter().any(|program| folder.join(program).exists())
+                && !folder.join(STOPPED).exists();
             if is_ours
                 && !is_attached
                 && age > Some(ABANDONED_AFTER)

@@ -9,7 +9,7 @@ use anyhow::{Context, bail, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Array, ArrayOfMaps, MapData, ProgramArray},
-    programs::{Program, TestRun, TestRunOptions},
+    programs::{Program, ProgramInfo, TestRun, TestRunOptions, loaded_programs},
 };
 use maglev_packet::tables::{LAYOUT_VERSION, Map, jiffy_scale};
 use rustix::{
@@ -41,7 +41,7 @@ pub struct Programs {
 
 impl Programs {
     /// Loads the object. A pinned map of the size asked for is used as it is. Any other is made
-    /// anew and pinned, and a new arena starts as a copy of the old.
+    /// anew and pinned, and a new arena or new counters start as a copy of the old.
     pub(super) fn load(capacity: &Capacity, pins: Option<&Pins>) -> anyhow::Result<Self> {
         let pinned = pins.map(Pinned::open).transpose()?.unwrap_or_default();
         let is_kept = |map| pinned.rows(map) == Some(capacity.rows(map));
@@ -61,10 +61,11 @@ impl Programs {
 
         let arrays = Map::ALL.iter().map(|&map| words(map, array(&ebpf, map)));
         let maps = Maps::new(arrays.collect::<Result<_, _>>()?, clock);
-        match pinned.arena() {
-            Some(_) if is_kept(Map::Arena) => {}
-            Some(old) => maps::fill(maps.words(Map::Arena), maps::read(old)),
-            None => initialise(&maps)?,
+        for map in [Map::Arena, Map::Counters].into_iter().filter(|&map| !is_kept(map)) {
+            maps::fill(maps.words(map), maps::read(pinned.words(map).unwrap_or_default()));
+        }
+        if pinned.words(Map::Arena).is_none() {
+            initialise(&maps)?;
         }
         if let Some(pins) = pins {
             // The arena goes last: it is what says that the rest is whole.
@@ -96,10 +97,27 @@ impl Programs {
         pins.replace(name, |path| program.pin(path))
     }
 
+    pub(super) fn is_pinned(name: &str, pins: &Pins) -> bool {
+        pins.path(name).exists() && (name != XDP || pins.path(STAGES).exists())
+    }
+
+    /// Pins the maps again, where their pins have gone. The arena goes last, as in a load.
+    pub(super) fn repair_pins(&self, pins: &Pins) -> anyhow::Result<()> {
+        for &map in Map::ALL.iter().rev().filter(|map| !pins.path(map.name()).exists()) {
+            pins.replace(map.name(), |path| array(&self.ebpf, map).pin(path))?;
+        }
+        Ok(())
+    }
+
     /// The kernel's id for that program.
     pub(super) fn id(&mut self, name: &str) -> anyhow::Result<u32> {
         Ok(self.get(name)?.info()?.id())
     }
+}
+
+/// The program with this id. Finding it takes CAP_SYS_ADMIN.
+pub(super) fn loaded(id: u32) -> Option<ProgramInfo> {
+    loaded_programs().map_while(Result::ok).find(|program| program.id() == id)
 }
 
 pub(super) fn verified<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program> {
@@ -161,7 +179,7 @@ pub(super) struct Pinned(Vec<Words>);
 
 impl Pinned {
     pub fn open(pins: &Pins) -> anyhow::Result<Self> {
-        if !pins.path(Map::Arena.name()).exists() {
+        if !pins.has_maps() {
             return Ok(Self::default());
         }
         let open = |&map: &Map| {
@@ -169,7 +187,7 @@ impl Pinned {
         };
         let pinned = Self(Map::ALL.iter().map(open).collect::<Result<_, _>>()?);
         // The version is the arena's first word in every layout.
-        let version = pinned.arena().and_then(|arena| maps::read(arena).next());
+        let version = pinned.words(Map::Arena).and_then(|arena| maps::read(arena).next());
         ensure!(version == Some(LAYOUT_VERSION), OTHER_LAYOUT);
         Ok(pinned)
     }
@@ -178,8 +196,8 @@ impl Pinned {
         self.0.get(map as usize).map(|words| (words.len() / map.words()) as u32)
     }
 
-    fn arena(&self) -> Option<&[std::sync::atomic::AtomicU64]> {
-        self.0.get(Map::Arena as usize).map(|words| &***words)
+    fn words(&self, map: Map) -> Option<&[std::sync::atomic::AtomicU64]> {
+        self.0.get(map as usize).map(|words| &***words)
     }
 }
 
@@ -198,14 +216,23 @@ impl Barrier {
     }
 }
 
-/// Fails, with the mend, unless this process may load and attach programs.
+pub(super) fn holds(wanted: CapabilitySet) -> bool {
+    capabilities(None).is_ok_and(|held| held.effective.contains(wanted))
+}
+
+/// Fails, with the fix, unless this process may load and attach programs.
 pub fn check_privileges() -> anyhow::Result<()> {
-    let held = capabilities(None)?.effective;
-    let for_bpf = held.contains(CapabilitySet::SYS_ADMIN)
-        || held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON);
+    let for_bpf =
+        holds(CapabilitySet::SYS_ADMIN) || holds(CapabilitySet::BPF | CapabilitySet::PERFMON);
     ensure!(
-        for_bpf && held.contains(CapabilitySet::NET_ADMIN),
+        for_bpf && holds(CapabilitySet::NET_ADMIN),
         "the packet path needs privileges: run as root, or grant CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN"
     );
     Ok(())
+}
+
+/// How many CPUs need counters: those up to the last one that is online.
+pub(super) fn cpus() -> std::io::Result<u32> {
+    let online = aya::util::online_cpus().map_err(|(_, error)| error)?;
+    Ok(online.into_iter().max().map_or(1, |last| last + 1))
 }

@@ -4,7 +4,10 @@ use super::{
     Shared,
     census::Census,
     host::netlink::{Monitor, News},
+    sessions,
 };
+use crate::plane::Fault;
+use maglev_packet::{recent, tables::Map};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::{
     os::unix::net::UnixDatagram,
@@ -13,13 +16,15 @@ use std::{
 };
 
 const TICK: Duration = Duration::from_secs(1);
+/// The least time between two passes that news sets off. A repair that fails makes news itself.
+const REST: Duration = Duration::from_millis(10);
 /// How often unused ids are freed and expired entries cleared.
 const TIDY: Duration = Duration::from_secs(30);
 
-/// Runs until the packet path is dropped. A datagram on `bell` says that tables were retired.
+/// Runs until the packet path is dropped. A datagram on `bell` says that a snapshot was published.
 pub fn run(shared: &Weak<Shared>, monitor: &Monitor, bell: &UnixDatagram) {
     let (mut next_tick, mut next_tidy) = (Instant::now() + TICK, Instant::now() + TIDY);
-    let (mut missed, mut last_error) = (false, String::new());
+    let mut missed = false;
     loop {
         let wait = Timespec::try_from(next_tick - Instant::now()).ok();
         let _ = poll(
@@ -31,35 +36,48 @@ pub fn run(shared: &Weak<Shared>, monitor: &Monitor, bell: &UnixDatagram) {
 
         let start = Instant::now();
         let mut news = monitor.drain();
-        let mut result = Ok(());
-        if next_tick <= start {
+        let is_tick = next_tick <= start;
+        if is_tick {
             next_tick = start + TICK;
-            if std::mem::take(&mut missed) {
+            // The kernel drops some routes without a word.
+            if std::mem::take(&mut missed) || next_tidy <= start {
                 news = News::Anything;
             }
-            result = shared.with_engine(|engine| engine.tick(&shared.steering)).unwrap_or(Ok(()));
+            shared.with_engine(|e| e.errors.report(&e.programs.maps, &e.store, &shared.feedback));
+        }
+        end_connections(&shared);
+        // News of neighbours alone makes a short pass, so a tick needs one of its own.
+        let passes = [
+            (news != News::None).then_some(news),
+            (is_tick && news != News::Anything).then_some(News::None),
+        ];
+        let repaired = passes.into_iter().flatten().try_for_each(|news| {
+            shared.with_engine(|engine| engine.repair(news)).unwrap_or(Ok(()))
+        });
+        missed |= repaired.is_err();
+        if let Err(error) = repaired.and(reclaim(&shared)) {
+            let fault = Fault::warning(&error.context("the packet path cannot follow the host"));
+            shared.with_engine(|engine| engine.faults.retain(|known| *known != fault));
+            shared.with_engine(|engine| engine.faults.push(fault));
         }
         if news != News::None {
-            let followed = shared.with_engine(|engine| engine.follow_host(news, &shared.steering));
-            missed |= matches!(followed, Some(Err(_)));
-            result = result.and(followed.unwrap_or(Ok(())));
             // A host with a busy routing table must not keep the lock from changes.
-            std::thread::sleep(start.elapsed().min(TICK));
-        }
-        if let Err(error) = result.and(reclaim(&shared)) {
-            let error = format!("{error:#}");
-            if error != last_error {
-                tracing::warn!(
-                    "the packet path cannot follow the host, and will keep trying: {error}"
-                );
-                last_error = error;
-            }
+            std::thread::sleep(start.elapsed().clamp(REST, TICK));
         }
         if next_tidy <= start {
             next_tidy = start + TIDY;
             tidy(&shared);
         }
     }
+}
+
+/// The scan is outside the lock.
+fn end_connections(shared: &Shared) {
+    let due = shared.with_engine(|engine| {
+        std::mem::take(&mut engine.store.roster.has_connections_to_end)
+            .then(|| engine.maps().clone())
+    });
+    due.flatten().inspect(|maps| sessions::end_evicted(maps));
 }
 
 /// Frees retired tables once no packet can be reading them. The wait is outside the lock.
@@ -85,6 +103,7 @@ fn tidy(shared: &Shared) {
     for listener in listeners {
         shared.with_engine(|engine| engine.store.age(engine.maps(), &listener));
     }
+    recent::sweep(&*maps, maps.words(Map::Recent));
     let census = Census::take(&maps);
     shared.with_engine(|engine| {
         if std::sync::Arc::ptr_eq(engine.maps(), &maps) {

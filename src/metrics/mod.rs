@@ -55,6 +55,8 @@ pub fn render(status: &Status) -> String {
     let version = labels(&[("version", &status.version)]);
     text.family("build_info", Kind::Gauge, "The running version.").sample(&version, 1);
     text.gauge("ready", "Whether /healthz answers 200.", status.ready);
+    let faults = status.faults.len() as u64;
+    text.gauge("faults", "Things on the host that it has not been able to repair.", faults);
     let reloaded = status.reload_error.is_none();
     text.gauge("last_reload_successful", "Whether the latest reload was accepted.", reloaded);
     text.gauge(

@@ -277,15 +277,30 @@ impl Session {
         failure
     }
 
+    fn has_stale_source(&self) -> bool {
+        let own = self.socket().local_addr().ok().and_then(|own| own.as_socket());
+        let backend = self.flow.borrow().backend.as_ref().map(|backend| backend.address);
+        let now = backend.and_then(|backend| crate::net::source_towards(backend).ok());
+        now.is_some_and(|now| own.is_some_and(|own| own.ip() != now))
+    }
+
     /// Counts `error` against the backend if it says that the backend cannot be reached.
     fn judge(&self, worker: &Worker, error: &io::Error) -> Result<(), End> {
         let by_icmp = discard_icmp_errors(self.socket());
         let ends = match error.raw_os_error().unwrap_or(0) {
             libc::ECONNREFUSED => true,
             // A router may say this for a moment (RFC 1122, 3.2.2.1), so the session stays until
-            // the backend is ejected. If this host says it, the socket may be of no more use.
-            libc::EHOSTUNREACH | libc::ENETUNREACH => !by_icmp,
-            libc::EHOSTDOWN | libc::ENONET | libc::ENOPROTOOPT | libc::EACCES if by_icmp => false,
+            // the backend is ejected.
+            libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EHOSTDOWN | libc::ENONET if by_icmp => {
+                false
+            }
+            libc::ENOPROTOOPT | libc::EACCES if by_icmp => false,
+            // This host has lost its route, or the session's source address. The backend is not
+            // to blame. Only if there is a route from another address is a new socket of any use.
+            libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EINVAL => {
+                let end = End::Refused(Refusal::SendFailed);
+                return if self.has_stale_source() { Err(end) } else { Ok(()) };
+            }
             _ => return Ok(()),
         };
         self.flow.borrow().blame_backend(worker);

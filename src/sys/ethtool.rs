@@ -19,6 +19,26 @@ pub fn driver(name: &str) -> io::Result<String> {
     Ok(CStr::from_bytes_until_nul(&bytes).map_err(io::Error::other)?.to_string_lossy().into())
 }
 
+const LRO: u32 = 1 << 15;
+
+/// Whether large receive offload is on.
+pub fn has_lro(name: &str) -> bool {
+    flags(name).is_ok_and(|flags| flags & LRO != 0)
+}
+
+pub fn turn_lro_off(name: &str) -> io::Result<()> {
+    const SET_FLAGS: u32 = 0x26;
+    // SAFETY: this command's structure, `struct ethtool_value`, is two words.
+    unsafe { request(name, &mut [SET_FLAGS, flags(name)? & !LRO]) }
+}
+
+fn flags(name: &str) -> io::Result<u32> {
+    const GET_FLAGS: u32 = 0x25;
+    let mut value = [GET_FLAGS, 0];
+    // SAFETY: as for setting them.
+    unsafe { request(name, &mut value) }.map(|()| value[1])
+}
+
 /// # Safety
 ///
 /// `words` must be as long as the structure of the command in its first word.

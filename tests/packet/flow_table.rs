@@ -29,6 +29,12 @@ impl Bench {
         self.reaches(&Ip::tcp(client(V4, port), V4.service(), &Segment::new(flags, sequence, 1)))
     }
 
+    #[track_caller]
+    fn acknowledge(&mut self, port: u16, sequence: u32, acknowledged: u32) -> usize {
+        let segment = Segment::new(ACK, sequence, acknowledged);
+        self.reaches(&Ip::tcp(client(V4, port), V4.service(), &segment))
+    }
+
     /// Where this packet goes from each of [`PORTS`].
     #[track_caller]
     fn each(&mut self, flags: u8, sequence: u32) -> Vec<usize> {
@@ -139,18 +145,150 @@ fn a_handshake_survives_changes_between_its_syn_and_its_ack() {
     }
 }
 
+/// Each kind of change that gives flows of backends 0 and 1 another owner.
+fn changes() -> [String; 4] {
+    let resized = pool(0..2, "").replace("1009", "2003");
+    [pool(2..4, ""), pool(0..5, ""), resized, pool(0..2, "hash_on = 'source'")]
+}
+
 #[test]
-fn a_resent_syn_follows_the_first_once_and_its_ack_follows_it() {
-    let mut bench = bench([0], "");
-    for (port, resends, backend) in [(1, 1, 0), (2, 2, 1)] {
-        bench.wait(2 * 3600);
-        bench.reload(&pool([0], ""));
-        bench.wait(2 * 3600);
-        assert_eq!(bench.tcp(port, SYN, 0), 0);
-        bench.reload(&pool([1], ""));
-        assert_eq!((0..resends).map(|_| bench.tcp(port, SYN, 0)).last(), Some(backend));
-        assert_eq!(bench.tcp(port, ACK, 1), backend);
+fn a_handshake_survives_any_change_in_a_flood() {
+    for next in changes() {
+        for (resends, next_again) in [(0, false), (1, false), (3, true)] {
+            let mut bench = Bench::new(Place::Native, 1 << 20, &pool(0..2, ""));
+            let first = bench.each(SYN, 0);
+            bench.flood(SYN, 0..40_000);
+            bench.reload(&next);
+            if next_again {
+                bench.reload(&pool(5..7, "").replace("1009", "3001"));
+            }
+            for _ in 0..resends {
+                bench.wait(1);
+                assert_eq!(bench.each(SYN, 0), first, "{next}");
+            }
+            bench.path.restart();
+            bench.apply(&bench.snapshot());
+            assert_eq!(bench.each(ACK, 1), first, "{next}");
+        }
     }
+}
+
+#[test]
+fn a_resent_syn_follows_the_first_under_second_chance() {
+    let pool = |backends| pool(backends, "second_chance = true").replace("ipip", "gue");
+    let mut bench = Bench::new(Place::Native, 1024, &pool(0..2));
+    let first = bench.each(SYN, 0);
+    bench.reload(&pool(2..4));
+    let second = bench.each(SYN, 1000);
+    bench.reload(&pool(4..6));
+    bench.wait(1);
+    assert_eq!((bench.each(SYN, 0), bench.each(SYN, 1000)), (first, second));
+    assert!(bench.each(SYN, 2000).iter().all(|&backend| backend >= 4));
+}
+
+#[test]
+fn a_resent_syn_leaves_a_backend_that_is_silent_at_once_and_a_removed_one_in_time() {
+    for is_silent in [true, false] {
+        let mut bench = bench([0], "");
+        assert_eq!(bench.tcp(1, SYN, 0), 0);
+        bench.reload(&pool([1], ""));
+        bench.alter(|service| {
+            service.silent = is_silent.then_some(V4.backend(0)).into_iter().collect()
+        });
+        assert_eq!(bench.tcp(1, SYN, 0), usize::from(is_silent));
+        for _ in 0..4 {
+            bench.wait(2);
+            bench.tcp(1, SYN, 0);
+        }
+        assert_eq!((bench.tcp(1, SYN, 0), bench.tcp(1, ACK, 1)), (1, 1));
+    }
+}
+
+#[test]
+fn a_service_that_tracks_flows_again_keeps_each_syn_with_its_ack() {
+    let other = service(
+        (V4.service().ip(), 81).into(),
+        [V4.backend(0).ip()].map(|ip| (ip, 81).into()),
+        "forward = 'l2'",
+    );
+    for between in [other, pool(0..2, "tracking = false")] {
+        let mut bench = bench(0..2, "");
+        bench.connect_each(0);
+        bench.reload(&between);
+        bench.reload(&pool(0..6, ""));
+        assert!(bench.connect_each(1000).contains(&5));
+    }
+}
+
+#[test]
+fn a_half_closed_flow_counts_while_it_downloads_and_keeps_its_backend_while_it_waits() {
+    let mut bench = bench(0..2, "");
+    let first = bench.connect_each(0);
+    bench.each(FIN | ACK, 1);
+    assert_eq!(bench.live_flows(), 300);
+    bench.reload(&pool(2..4, ""));
+    // This is also how it looks when the backend has closed first.
+    bench.wait(4);
+    assert_eq!(bench.live_flows(), 0);
+    for round in 1..4 {
+        bench.wait(3000);
+        bench.path.tidy();
+        assert_eq!(
+            Vec::from_iter(PORTS.map(|port| bench.acknowledge(port, 2, 1000 * round))),
+            first
+        );
+        bench.wait(100);
+        assert_eq!(bench.live_flows(), 300);
+    }
+}
+
+#[test]
+fn flows_do_not_return_when_their_deadlines_wrap() {
+    for hours in (26..150).step_by(7) {
+        for was_forwarding in [false, true] {
+            let mut bench = bench(0..2, "");
+            bench.connect_each(0);
+            bench.path.tidy();
+            bench.wait(hours * 3600);
+            if was_forwarding {
+                bench.tcp(1, ACK, 1);
+            }
+            bench.path.resume(was_forwarding);
+            bench.apply(&bench.snapshot());
+            assert_eq!(bench.live_flows(), u64::from(was_forwarding), "after {hours} hours");
+        }
+    }
+}
+
+#[test]
+fn a_lower_idle_timeout_applies_to_silent_flows_too() {
+    let mut bench = bench(0..2, "");
+    bench.connect_each(0);
+    bench.reload(&pool(0..2, "idle_timeout = '10s'"));
+    bench.path.tidy();
+    bench.wait(100);
+    assert_eq!(bench.live_flows(), 0);
+}
+
+#[test]
+fn no_new_flow_is_reset_while_a_backend_is_evicted_and_restored() {
+    let mut bench = bench(0..2, "");
+    let snapshot = bench.snapshot();
+    let evicted = Bench::new(Place::Native, 1024, &pool([1], "")).snapshot();
+    let mut evicted = maglev_lb::snapshot::Snapshot::clone(&evicted);
+    std::sync::Arc::make_mut(&mut evicted.services[0]).evicted = vec![V4.backend(0)];
+    let (evicted, maps) = (std::sync::Arc::new(evicted), bench.path.maps.clone());
+    std::thread::scope(|scope| {
+        let changes =
+            scope.spawn(|| (0..300).for_each(|n| bench.apply([&evicted, &snapshot][n % 2])));
+        for port in (1..u16::MAX).cycle().take_while(|_| !changes.is_finished()) {
+            let syn = Ip::tcp(client(V4, port), V4.service(), &Segment::new(SYN, 0, 0));
+            let mut memory = [&[0; 64], &syn.frame(BALANCER, ROUTER, 0)[..]].concat();
+            let verdict =
+                maglev_packet::balance(&mut maglev_packet::Buffer::new(&mut memory, 64), &*maps);
+            assert_ne!(verdict, maglev_packet::Verdict::Reply);
+        }
+    });
 }
 
 #[test]
@@ -158,8 +296,9 @@ fn a_closed_flow_stops_counting_but_its_port_can_carry_another() {
     let mut bench = bench(0..2, "");
     let first = bench.connect_each(0);
     bench.each(FIN | ACK, 1);
-    bench.each(ACK, 2);
+    PORTS.for_each(|port| _ = bench.acknowledge(port, 2, 2));
     assert_eq!(bench.live_flows(), 0);
+    bench.wait(10);
     assert_eq!(bench.connect_each(1000), first);
     assert_eq!(bench.live_flows(), 300);
     bench.reload(&pool(2..4, ""));
@@ -246,10 +385,11 @@ fn a_backends_id_is_held_while_anything_can_name_it() {
     bench.wait(3000);
     assert_eq!(bench.path.tidy(), 2);
     assert_eq!(bench.tcp(1, FIN | ACK, 1), kept);
+    bench.acknowledge(1, 2, 2);
     assert_eq!(bench.path.tidy(), 2, "the last packets are still to come");
     bench.wait(200);
     assert_eq!(bench.path.tidy(), 1);
-    assert_eq!(bench.path.traffic().services[0].total.packets_in, 3);
+    assert_eq!(bench.path.traffic().services[0].total.packets_in, 4);
 }
 
 #[test]

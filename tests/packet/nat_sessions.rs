@@ -235,7 +235,7 @@ fn each_state_has_its_timeout_and_an_expired_flow_is_reset() {
     closing.ask(&mut bench, FIN | ACK, 1, 1);
     closing.answer(&mut bench, ACK, 1, 2);
     closed.close_from_backend(&mut bench);
-    for (seconds, live) in [(29, 3), (6, 2), (260, 2), (40, 1), (3260, 1), (40, 0)] {
+    for (seconds, live) in [(29, 3), (6, 2), (300, 2), (3260, 2), (40, 0)] {
         bench.wait(seconds);
         assert_eq!(bench.live_flows(), live, "after {seconds} more seconds");
     }
@@ -380,4 +380,46 @@ fn a_backend_that_goes_on_sending_to_a_client_that_moved_reaches_no_other() {
         assert_eq!(reply(&mut bench, source), None);
         bench.wait(1);
     }
+}
+
+#[test]
+fn a_reset_after_much_unacknowledged_data_ends_the_connection() {
+    const SEGMENT: usize = 1400;
+    let mut bench = bench("");
+    for (n, from_client) in [true, false].into_iter().enumerate() {
+        let flow = Connection::open(&mut bench, stranger(n as u32), u32::MAX - 100_000);
+        let (from, to) =
+            if from_client { (flow.client, flow.service) } else { (flow.backend, flow.source) };
+        let mut send = |flags, index: usize, len| {
+            let segment = flow.segment(flags, 1 + (index * SEGMENT) as u32, 1).with_data(len);
+            bench.pass(&Ip::tcp(from, to, &segment));
+        };
+        // Two CPUs reorder the segments, and the last few come after the reset.
+        (0..50).chain(200..300).chain(50..200).for_each(|index| send(ACK, index, SEGMENT));
+        send(RST | ACK, 310, 0);
+        (300..310).for_each(|index| send(ACK, index, SEGMENT));
+        assert_eq!(bench.live_flows(), 0);
+    }
+}
+
+#[test]
+fn forged_data_does_not_make_room_for_a_forged_reset() {
+    let mut bench = bench("");
+    let flow = Connection::open(&mut bench, stranger(0), 0);
+    for sent in [1 << 17, 1 << 24, 1 << 31] {
+        for (flags, len) in [(ACK, 1), (FIN | ACK, 0)] {
+            let forged = flow.segment(flags, sent, 1).with_data(len);
+            bench.pass(&Ip::tcp(flow.client, flow.service, &forged));
+            flow.ask(&mut bench, RST, sent + 1, 0);
+            assert_eq!(bench.live_flows(), 1);
+        }
+    }
+}
+
+#[test]
+fn a_new_flow_is_not_refused_while_the_host_has_no_route() {
+    let mut bench = bench("");
+    let snapshot = bench.snapshot();
+    bench.path.apply(&snapshot, |backend| (Default::default(), backend)).unwrap();
+    assert_eq!(bench.send(&syn_from(0)), Fate::Dropped);
 }

@@ -22,7 +22,7 @@ fn a_check_goes_the_way_that_traffic_goes(forward: &'static str, hook: &'static 
     // These answer a check of the backends' own addresses, whatever becomes of the service's.
     let _decoys = [0, 1].map(|n| site.lab.server(n, false));
     let balancer = site.start(&site.weighted(family, over, &[(0, 1), (1, 1)], CHECKS));
-    assert!(servers.iter().all(|server| server.accepted() > 0));
+    (0..2).for_each(|n| wait_for_state(&balancer, n, "up"));
     let address = |change| {
         drop(site.lab.backends[0].ip(&format!("address {change} {} dev lo", family.service().ip())))
     };

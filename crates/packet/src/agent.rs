@@ -69,6 +69,7 @@ pub fn receive<F: Frame>(frame: &mut F, host: &impl Host<F>, scratch: &mut Scrat
         return Verdict::Pass;
     }
     let (inner, class) = (packet.family, packet.class);
+    let Some(class) = with_outer_mark(class, outer.class) else { return Verdict::FAILED };
     if wrapper.pass_on(frame, host, packet).is_some() {
         return Verdict::Forward;
     }
@@ -171,27 +172,46 @@ impl<'a> Wrapper<'a> {
         host.claim(frame, &packet.tuple, is_ack.then_some((self.end, packet.transport as usize)))
     }
 
+    /// Leaves the inner packet, with `class` as its DSCP and ECN.
     #[inline(always)]
-    fn unwrap(&self, frame: &mut impl Frame, inner: Family, inner_class: u8) -> Option<()> {
-        const CONGESTED: u8 = 0b11;
+    fn unwrap(&self, frame: &mut impl Frame, inner: Family, class: u8) -> Option<()> {
         let macs = Macs::read(frame)?;
         let change = (inner != self.outer.family).then_some(inner);
         frame.shrink(self.end - ethernet::LEN, change)?;
         macs.address(frame, inner)?;
-        // RFC 6040 4.2: a congestion mark made in the tunnel moves to a packet that can carry it.
-        if self.outer.class & CONGESTED == CONGESTED && inner_class & CONGESTED != 0 {
-            if inner == Family::V4 {
-                let header = frame.bytes::<{ ipv4::LEN }>(ethernet::LEN)?;
-                rewrite::set_ipv4(
-                    header,
-                    ipv4::START,
-                    header.get(ipv4::START) | u16::from(CONGESTED),
-                );
-            } else {
-                let header = frame.bytes::<{ ipv6::LEN }>(ethernet::LEN)?;
-                header.set(ipv6::START, header.get(ipv6::START) | u32::from(CONGESTED) << 20);
-            }
+        if self.outer.class & ECN == NOT_CAPABLE {
+            return Some(());
+        }
+        if inner == Family::V4 {
+            let header = frame.bytes::<{ ipv4::LEN }>(ethernet::LEN)?;
+            rewrite::set_ipv4(
+                header,
+                ipv4::START,
+                header.get(ipv4::START) & !0xff | u16::from(class),
+            );
+        } else {
+            let header = frame.bytes::<{ ipv6::LEN }>(ethernet::LEN)?;
+            header
+                .set(ipv6::START, header.get(ipv6::START) & !(0xff << 20) | u32::from(class) << 20);
         }
         Some(())
+    }
+}
+
+/// The ECN field, and its values (RFC 3168 5).
+const ECN: u8 = 0b11;
+const NOT_CAPABLE: u8 = 0b00;
+const CAPABLE_1: u8 = 0b01;
+const CAPABLE_0: u8 = 0b10;
+const CONGESTED: u8 = 0b11;
+
+/// The inner packet's DSCP and ECN as it leaves the tunnel (RFC 6040 4.2). A packet that cannot
+/// carry a mark of congestion is dropped in place of that.
+#[inline(always)]
+fn with_outer_mark(inner: u8, outer: u8) -> Option<u8> {
+    match (inner & ECN, outer & ECN) {
+        (NOT_CAPABLE, CONGESTED) => None,
+        (_, mark @ CONGESTED) | (CAPABLE_0, mark @ CAPABLE_1) => Some(inner & !ECN | mark),
+        _ => Some(inner),
     }
 }

@@ -146,7 +146,7 @@ pub struct Identity {
 }
 
 /// Which flows a backend that takes no new ones may keep.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Keeps {
     All = 0,
     /// UDP flows and handshakes go elsewhere.
@@ -168,6 +168,8 @@ impl<'a> Backend<'a> {
     const SERVICE: usize = 10;
     const PORT_CURSOR: usize = 11;
     const EXHAUSTED: usize = 12;
+    const SILENT: usize = 13;
+    const UNREACHABLE: usize = 14;
 
     const PORT: Bits = Bits::new(0, 16);
     const MODE: Bits = Bits::new(16, 7);
@@ -223,6 +225,26 @@ impl<'a> Backend<'a> {
 
     pub fn set_keeps(self, keeps: Keeps) {
         self.0[Self::STATE].set(Self::KEEPS.replace(self.0[Self::STATE].get(), keeps as u8));
+    }
+
+    /// Says that the backend's host does not answer at all.
+    pub fn set_silent(self, is_silent: bool) {
+        self.0[Self::SILENT].set(is_silent.into());
+    }
+
+    #[inline(always)]
+    pub fn is_silent(self) -> bool {
+        self.0[Self::SILENT].get() != 0
+    }
+
+    /// How many ICMP errors have said that NAT cannot reach it. CPUs may miss each other's.
+    pub fn unreachable(self) -> u64 {
+        self.0[Self::UNREACHABLE].get()
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_unreachable(self) {
+        self.0[Self::UNREACHABLE].set(self.0[Self::UNREACHABLE].get().wrapping_add(1));
     }
 
     /// Repeats the service's idle timeout, in seconds, for replies, which find no service.

@@ -11,14 +11,46 @@ use crate::wire::ethernet;
 use crate::{Family, Frame, Reason, Tables, Tuple, Verdict, fragments, nat, probe, reply};
 
 /// Where a packet belongs.
+///
+/// It is not an enum with fields, because the compiler leaves a variant's unused bytes undefined,
+/// and old verifiers refuse a program that so much as masks them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Target {
+pub(crate) struct Target {
+    pub way: Way,
+    pub reason: Reason,
+    pub backend: Id,
+    /// That of a NAT session.
+    pub row: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Way {
     Host,
-    Backend(Id),
-    /// A NAT session, by its row.
-    FromClient(u32),
-    FromBackend(u32),
-    Refuse(Reason),
+    Backend,
+    FromClient,
+    FromBackend,
+    Refuse,
+}
+
+impl Target {
+    pub const HOST: Self =
+        Self { way: Way::Host, reason: Reason::NoBackend, backend: Id::NONE, row: 0 };
+
+    #[inline(always)]
+    pub fn backend(backend: Id) -> Self {
+        Self { way: Way::Backend, backend, ..Self::HOST }
+    }
+
+    #[inline(always)]
+    pub fn session(from: Side, row: u32) -> Self {
+        let way = if from == Side::Client { Way::FromClient } else { Way::FromBackend };
+        Self { way, row, ..Self::HOST }
+    }
+
+    #[inline(always)]
+    pub fn refuse(reason: Reason) -> Self {
+        Self { way: Way::Refuse, reason, ..Self::HOST }
+    }
 }
 
 /// How sending a packet to its target went. Unless it is done, the frame is as it came.
@@ -88,7 +120,8 @@ pub fn second_stage(frame: &mut impl Frame, tables: &impl Tables) -> Verdict {
 #[inline(always)]
 fn common_case(frame: &mut impl Frame, tables: &impl Tables, family: Family) -> Option<Verdict> {
     let packet = Packet::plain(frame, family)?;
-    let flow = Flow::of(tables, &packet).filter(|flow| !flow.service.flags().has(Flags::NAT))?;
+    let rare = Flags::NAT.or(Flags::HOST).or(Flags::STOPPED);
+    let flow = Flow::of(tables, &packet).filter(|flow| !flow.service.flags().has(rare))?;
     if flow.service.flags().has(Flags::ALLOW) && !flow.needs_entry() {
         return None;
     }
@@ -110,10 +143,11 @@ fn common_case(frame: &mut impl Frame, tables: &impl Tables, family: Family) -> 
 fn any_case<F: Frame>(frame: &mut F, tables: &impl Tables) -> Verdict {
     tables.with_scratch(|scratch| {
         let packet = &mut scratch.packet;
-        if !packet.read(frame, ethernet::LEN) || F::IS_XDP && packet.kind != Kind::Whole {
+        let is_read = packet.read(frame, ethernet::LEN);
+        if F::IS_XDP && !(is_read && packet.kind == Kind::Whole) {
             return Verdict::Pass;
         }
-        handle(frame, tables, scratch)
+        if is_read { handle(frame, tables, scratch) } else { unread(frame, tables, packet) }
     })
 }
 
@@ -129,15 +163,17 @@ fn handle<F: Frame>(frame: &mut F, tables: &impl Tables, scratch: &mut Scratch) 
     if !F::IS_XDP && packet.kind == Kind::FirstFragment {
         fragments::remember(tables, packet, target);
     }
-    let sent = match target {
-        Target::Backend(id) => deliver(frame, tables, packet, id),
-        Target::FromClient(row) => nat::translate(frame, tables, packet, (row, Side::Client), new),
-        Target::FromBackend(row) => {
-            nat::translate(frame, tables, packet, (row, Side::Backend), new)
-        }
-        Target::Refuse(reason) => Outcome::Refuse(reason),
-        Target::Host if F::IS_XDP => return Verdict::Pass,
-        Target::Host => return probe::receive(frame, tables, packet, new),
+    let is_flow = !matches!(target.way, Way::Host | Way::Refuse);
+    if is_flow && tables.root().is_some_and(|root| root.is_paused(tables.now())) {
+        return Verdict::Drop(Reason::Stopped);
+    }
+    let sent = match target.way {
+        Way::Backend => deliver(frame, tables, packet, target.backend),
+        Way::FromClient => nat::translate(frame, tables, packet, (target.row, Side::Client), new),
+        Way::FromBackend => nat::translate(frame, tables, packet, (target.row, Side::Backend), new),
+        Way::Refuse => Outcome::Refuse(target.reason),
+        Way::Host if F::IS_XDP => return Verdict::Pass,
+        Way::Host => return probe::receive(frame, tables, packet, new),
     };
     match sent {
         Outcome::Done(verdict) => verdict,
@@ -157,17 +193,26 @@ fn target(
     search: &mut nat::Search,
 ) -> Target {
     match &Flow::apart(tables, packet) {
-        None => nat::from_backend(frame, tables, packet),
+        None => match nat::from_backend(frame, tables, packet) {
+            Target { way: Way::Host, .. } if may_open(packet) && is_announced(tables, packet) => {
+                Target::refuse(Reason::NoService)
+            }
+            target => target,
+        },
+        Some(flow) if flow.service.flags().has(Flags::HOST) => Target::HOST,
         Some(flow) if flow.service.flags().has(Flags::NAT) => {
             nat::from_client(frame, tables, flow, search)
         }
-        Some(flow) if !flow.is_allowed(tables) => Target::Refuse(Reason::NotAllowed),
+        Some(flow) if flow.service.flags().has(Flags::STOPPED) && !flow.was_open(tables) => {
+            Target::HOST
+        }
+        Some(flow) if !flow.is_allowed(tables) => Target::refuse(Reason::NotAllowed),
         Some(flow) => match flow.backend(tables) {
             Id::NONE => match earlier_owner(tables, flow) {
-                Id::NONE => Target::Refuse(Reason::NoBackend),
-                id => Target::Backend(id),
+                Id::NONE => Target::refuse(Reason::NoBackend),
+                id => Target::backend(id),
             },
-            id => Target::Backend(id),
+            id => Target::backend(id),
         },
     }
 }
@@ -175,7 +220,7 @@ fn target(
 /// Under second chance, open flows go on while no backend takes new ones.
 #[inline(never)]
 fn earlier_owner(tables: &impl Tables, flow: &Flow) -> Id {
-    Wrapping::of(tables, flow, flow.slot_apart(tables).index).chain.first()
+    Wrapping::of(tables, flow, flow.slot_apart(tables).index).chain.get(0)
 }
 
 #[inline(never)]
@@ -199,11 +244,37 @@ fn deliver(frame: &mut impl Frame, tables: &impl Tables, packet: &Packet, id: Id
     apart(frame, tables, packet, id, &wrapping)
 }
 
-/// The flags of `packet`'s destination, if it has any service.
+/// The flags of `packet`'s destination, if a running balancer has a service there.
 #[inline(always)]
 fn service_address(tables: &impl Tables, packet: &Packet) -> Option<Flags> {
     let listener = Listener::of_address(packet.tuple.destination);
-    Directory::published(tables.root()?).get(tables, &listener.key()).map(Service::flags)
+    let entry = Directory::published(tables.root()?).get(tables, &listener.key());
+    entry.map(Service::flags).filter(|flags| !flags.has(Flags::STOPPED))
+}
+
+/// Whether a server on the host could take this packet as the start of a flow.
+#[inline(always)]
+fn may_open(packet: &Packet) -> bool {
+    packet.kind != Kind::Error && (packet.is_syn() || !packet.tuple.is_tcp())
+}
+
+#[inline(never)]
+fn is_announced(tables: &impl Tables, packet: &Packet) -> bool {
+    service_address(tables, packet).is_some_and(|flags| flags.has(Flags::ANNOUNCED))
+}
+
+/// What the parser cannot read goes to the host. At an announced address only ICMP does, which
+/// neighbour discovery needs.
+#[inline(never)]
+fn unread(frame: &mut impl Frame, tables: &impl Tables, packet: &mut Packet) -> Verdict {
+    // The addresses are read even where the rest of the header is not.
+    let is_icmp =
+        packet.read_ip(frame, ethernet::LEN) && packet.tuple.protocol == packet.family.icmp();
+    if !is_icmp && is_announced(tables, packet) {
+        Verdict::Drop(Reason::NoService)
+    } else {
+        Verdict::Pass
+    }
 }
 
 #[inline(never)]
@@ -221,6 +292,6 @@ fn later_fragment(tables: &impl Tables, packet: &Packet) -> Target {
         if service_address(tables, packet).is_some() {
             Counter::Dropped(Reason::FragmentOutOfOrder).add_one(tables);
         }
-        Target::Host
+        Target::HOST
     })
 }

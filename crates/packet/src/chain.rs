@@ -31,12 +31,15 @@ pub(crate) const DOUBTFUL: Field<u8, 3> = Field::AT;
 const OWNERLESS: u16 = 8;
 /// Where the number of doubtful backends lies beside the count.
 const DOUBTFUL_SHIFT: u32 = 4;
+/// Beside the count, for the next daemon: see [`Chain::names_next`].
+const NAMES_NEXT: u16 = 1 << 8;
 
 /// The words for a chain of the first [`MAX_LEN`] of `ids`, which must all be of one family:
 /// a count, then the ids. The last `doubtful` of them may not be running.
-pub fn pack(owner: Id, ids: &[Id], doubtful: usize) -> [u64; WORDS_PER_SLOT] {
+pub fn pack(owner: Id, ids: &[Id], doubtful: usize, names_next: bool) -> [u64; WORDS_PER_SLOT] {
     let ids = &ids[..ids.len().min(MAX_LEN)];
     let flag = if owner == Id::NONE && !ids.is_empty() { OWNERLESS } else { 0 };
+    let flag = flag | if names_next && !ids.is_empty() { NAMES_NEXT } else { 0 };
     let mut all =
         [Id(ids.len() as u16 | flag | (doubtful.min(ids.len()) as u16) << DOUBTFUL_SHIFT)]
             .into_iter()
@@ -62,8 +65,19 @@ impl<'a> Chain<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn first(self) -> Id {
-        self.0.map_or(Id::NONE, |words| id(words, 0))
+    pub(crate) fn get(self, n: usize) -> Id {
+        self.0.map_or(Id::NONE, |words| id(words, n))
+    }
+
+    /// How many of the last backends are down or removed.
+    pub fn doubtful(self) -> usize {
+        self.0.map_or(0, |words| usize::from(words[0].get() as u8 >> DOUBTFUL_SHIFT))
+    }
+
+    /// Whether the last backend before those has never owned the slot, and is only likely to.
+    pub fn names_next(self) -> bool {
+        // A slot remembers one earlier owner fewer than a chain holds.
+        self.0.is_some_and(|words| words[0].get() as u16 & NAMES_NEXT != 0 || len(words) == MAX_LEN)
     }
 
     #[inline(always)]

@@ -3,14 +3,16 @@
 
 use core::sync::atomic::AtomicU64;
 
-use crate::backend::{Id, is_alive};
+use crate::access::steps;
+use crate::backend::{Backend, Id, Keeps, is_alive};
+use crate::chain::{self, Chain};
 use crate::counters::{Counter, Traffic};
 use crate::flows::{self, Bucket, Entry, Phase};
-use crate::hash::{mix, spread};
-use crate::history::History;
+use crate::history::{self, History};
 use crate::parse::{Kind, Packet};
+use crate::recent::{self, Event};
 use crate::service::{self, Directory, Flags, Service, Slot};
-use crate::tables::{Bits, HIGH, LOW, Map, Root, SYN_ROWS, Word};
+use crate::tables::Root;
 use crate::wire::tcp;
 use crate::{Tables, Tuple, allow, nat};
 
@@ -42,10 +44,15 @@ impl<'a> Flow<'a> {
         Some(Self { packet, service, root, key: key(root, packet) })
     }
 
+    #[inline(always)]
+    fn is_tracked(&self) -> bool {
+        self.service.flags().has(Flags::TRACKING)
+    }
+
     /// Whether the packet goes by its flow's entry, if there is one.
     #[inline(always)]
     pub fn needs_entry(&self) -> bool {
-        self.service.flags().has(Flags::TRACKING) && !self.packet.is_syn()
+        self.is_tracked() && !self.packet.is_syn()
     }
 
     /// As under NAT and the proxy, a flow that is open goes on whatever `allow` says now.
@@ -53,6 +60,17 @@ impl<'a> Flow<'a> {
     pub fn is_allowed(&self, tables: &impl Tables) -> bool {
         allow::allows(tables, self.service, &self.packet.tuple.source)
             || self.needs_entry() && self.known(tables, tables.now()).is_some()
+    }
+
+    /// After a clean exit: whether this packet is of a flow that was open, as far as is known.
+    #[inline(never)]
+    pub fn was_open(&self, tables: &impl Tables) -> bool {
+        let now = tables.now();
+        // A flow with no entry may be a handshake, unless the host may have taken it since.
+        let is_doubtful = self.needs_entry() && self.service.flags().has(Flags::LOCAL);
+        self.needs_entry() && self.known(tables, now).is_some()
+            || self.packet.tuple.is_tcp()
+                && !(self.packet.is_syn() || is_doubtful || self.root.is_paused(now))
     }
 
     /// The backend for this packet, or none if no backend takes new flows.
@@ -74,7 +92,6 @@ impl<'a> Flow<'a> {
     #[inline(always)]
     pub fn settled(&self, tables: &impl Tables) -> Option<Slot> {
         let packet = self.packet;
-        let tracking = self.service.flags().has(Flags::TRACKING);
         if self.needs_entry() {
             let (_, entry) = self.bucket(tables)?.find()?;
             let settled = entry.is_settled(tables.now(), self.service.idle_timeout())
@@ -82,74 +99,143 @@ impl<'a> Flow<'a> {
                 && (packet.tuple.is_tcp() || is_alive(tables, entry.backend()));
             return settled.then(|| Slot { index: 0, owner: entry.backend() });
         }
-        let slot = self.slot(tables);
-        if tracking {
-            let history = History::of(tables, self.service, slot.index);
-            if history.is_some_and(|history| history.is_marked(tables.now())) {
+        let slot = self.service.slot(tables, &packet.tuple, packet.family);
+        if packet.is_syn() && (self.is_tracked() || self.service.chains() != 0) {
+            let (history, now) = (History::of(tables, self.service, slot.index), tables.now());
+            if history.is_some_and(|history| history.is_marked(now)) {
                 return None;
             }
-            self.recent_syn(tables, packet.sequence)?.remember(slot.owner, false);
+            Event::syn(&packet.tuple, packet.sequence, slot.owner).remember(tables, now);
         }
         Some(slot)
     }
 
-    /// Records a SYN. That also replaces the entry of an older connection from the same port.
+    /// Chooses for a SYN whose slot may have moved since it was first sent, and records it. That
+    /// also replaces the entry of an older connection from the same port.
     #[inline(never)]
     fn open_in_marked_slot(&self, tables: &impl Tables) -> Id {
-        let slot = self.slot_apart(tables);
-        let Some(syn) = self.recent_syn(tables, self.packet.sequence) else { return slot.owner };
-        // The first backend's SYN-ACK may be on its way, so a SYN that is resent follows the
-        // first. It does so once, in case that backend is gone.
-        let resent = syn.backend() != Id::NONE && !syn.was_resent();
-        let mut backend = if resent { syn.backend() } else { slot.owner };
-        let now = tables.now();
-        if backend != Id::NONE && !self.record(tables, backend, Phase::Opening, now) {
-            backend = self.guess(tables, slot, now);
+        let (slot, now) = (self.slot_apart(tables), tables.now());
+        // The first backend's SYN-ACK may still arrive, so a SYN that is resent follows the first.
+        let first = self.first_choice(tables, slot.index);
+        let is_gone = Backend::get(tables, first)
+            .is_none_or(|first| first.keeps() == Keeps::Nothing || first.is_silent());
+        let mut id = if is_gone { slot.owner } else { first.or(slot.owner) };
+        if id != Id::NONE && self.is_tracked() && !self.record(tables, id, Phase::Opening, now) {
+            id = self.guess(tables, now).or(slot.owner);
         }
-        syn.remember(backend, syn.backend() != Id::NONE);
-        backend
+        // A backend that may be gone is forgotten in time, and the next SYN goes elsewhere.
+        if id == slot.owner || is_alive(tables, id) {
+            Event::syn(&self.packet.tuple, self.packet.sequence, id).remember(tables, now);
+        }
+        id
+    }
+
+    /// The backend that this SYN went to before, if it is being resent.
+    #[inline(never)]
+    fn first_choice(&self, tables: &impl Tables, slot: u32) -> Id {
+        let (now, sequence) = (tables.now(), self.packet.sequence);
+        if !self.is_tracked() {
+            let mut ids = steps(chain::MAX_LEN).map(|n| self.in_chain(tables, slot, n));
+            return ids.find(|&id| self.sent_syn(tables, sequence, id)).unwrap_or(Id::NONE);
+        }
+        let id = match self.known(tables, now) {
+            Some((_, entry)) if entry.phase() == Phase::Opening => entry.backend(),
+            // A SYN from before the mark is remembered only for the start of the window.
+            _ => self.guess(tables, now + history::WINDOW - recent::SPAN - 1),
+        };
+        if self.sent_syn(tables, sequence, id) { id } else { Id::NONE }
+    }
+
+    /// The `n`th backend of a slot's chain, or none.
+    #[inline(never)]
+    pub fn in_chain(&self, tables: &impl Tables, slot: u32, n: usize) -> Id {
+        Chain::of(tables, self.service.chains(), slot).get(n)
+    }
+
+    /// Whether the flow's SYN with this sequence number lately went to `backend`.
+    #[inline(always)]
+    fn sent_syn(&self, tables: &impl Tables, sequence: u32, backend: Id) -> bool {
+        backend != Id::NONE
+            && Event::syn(&self.packet.tuple, sequence, backend).is_remembered(tables)
     }
 
     /// Handles any packet but a SYN that changes the flow table, or finds nothing there.
     #[inline(never)]
     fn follow(&self, tables: &impl Tables) -> Id {
         let (packet, slot, now) = (self.packet, self.slot_apart(tables), tables.now());
-        let known = self.known(tables, now);
-        if packet.kind == Kind::Error {
-            return known
-                .map_or_else(|| self.guess(tables, slot, now), |(_, entry)| entry.backend());
+        let (known, idle_timeout) = (self.known(tables, now), self.service.idle_timeout());
+        let backend = match known {
+            Some((_, entry)) => entry.backend(),
+            None => self.newcomer(tables, slot.owner),
+        };
+        if packet.kind == Kind::Error || backend == Id::NONE {
+            return backend;
         }
-        let handshake = self.recent_syn(tables, packet.sequence.wrapping_sub(1));
-        let answered = handshake.map_or(Id::NONE, |syn| syn.backend());
-        let phase = match known.map(|(_, entry)| entry.phase()) {
-            _ if packet.has(tcp::FIN | tcp::RST) => Phase::Closing,
-            _ if answered != Id::NONE => Phase::Established,
-            // After its FIN a client only acknowledges. Data means that the port is in use again.
-            Some(Phase::Closing) if packet.length == packet.headers_len() => Phase::Closing,
-            Some(_) => Phase::Established,
-            None => Phase::Single,
-        };
-        let idle_timeout = self.service.idle_timeout();
-        let backend = if let Some((place, entry)) = known {
-            let renewed = Entry::new(self.key, entry.backend(), phase, now, idle_timeout);
+        let before = known.map_or(Phase::Opening, |(_, entry)| entry.phase());
+        let phase = self.next_phase(tables, backend, before, known.is_some());
+        if let Some((place, entry)) = known {
+            let renewed = Entry::new(self.key, backend, phase, now, idle_timeout);
             flows::update(tables, place, entry, renewed);
-            entry.backend()
-        } else {
-            let backend = answered.or(self.guess(tables, slot, now));
-            if backend == Id::NONE || packet.has(tcp::RST) {
-                return backend;
-            }
-            if self.record(tables, backend, phase, now) && !packet.tuple.is_tcp() {
-                Counter::Backend(backend, Traffic::Flows).add_one(tables);
-            }
-            backend
-        };
+        } else if packet.has(tcp::RST) {
+            return backend;
+        } else if self.record(tables, backend, phase, now) && !packet.tuple.is_tcp() {
+            Counter::Backend(backend, Traffic::Flows).add_one(tables);
+        }
         if backend != slot.owner
             && let Some(history) = History::of(tables, self.service, slot.index)
         {
             history.mark(tables, now, idle_timeout);
         }
         backend
+    }
+
+    /// The backend of a flow that has no entry, in a slot that has this `owner`.
+    #[inline(never)]
+    fn newcomer(&self, tables: &impl Tables, owner: Id) -> Id {
+        let (guess, syn) = (self.guess(tables, tables.now()), self.packet.sequence.wrapping_sub(1));
+        // A flood may have pushed out the entry of a SYN that came after the mark.
+        let is_owners = guess == Id::NONE
+            || self.sent_syn(tables, syn, owner) && !self.sent_syn(tables, syn, guess);
+        if is_owners { owner } else { guess }
+    }
+
+    #[inline(never)]
+    fn next_phase(
+        &self,
+        tables: &impl Tables,
+        backend: Id,
+        before: Phase,
+        is_known: bool,
+    ) -> Phase {
+        let packet = self.packet;
+        let fin = |less| Event::fin(&packet.tuple, packet.acknowledged.wrapping_sub(less));
+        if packet.has(tcp::RST) {
+            return Phase::Closed;
+        }
+        if packet.has(tcp::FIN) {
+            fin(0).remember(tables, tables.now());
+            return if before == Phase::Receiving { before } else { Phase::Finishing };
+        }
+        if before.is_closing() {
+            // One more than the FIN acknowledged is the backend's own FIN, with no data.
+            if fin(1).is_remembered(tables) {
+                return Phase::Closed;
+            }
+            // The FIN has overtaken this packet.
+            if fin(0).is_remembered(tables) {
+                return before;
+            }
+        }
+        let completes_handshake = || {
+            packet.tuple.is_tcp() && self.sent_syn(tables, packet.sequence.wrapping_sub(1), backend)
+        };
+        match before {
+            _ if is_known && !before.is_closing() || completes_handshake() => Phase::Established,
+            // Data means that the port is in use again.
+            Phase::Closed if packet.length != packet.headers_len() => Phase::Established,
+            _ if is_known => Phase::Receiving,
+            _ => Phase::Single,
+        }
     }
 
     /// The flow's entry, if it is still to be followed.
@@ -160,13 +246,20 @@ impl<'a> Flow<'a> {
         })
     }
 
-    /// Where a flow that has no entry most likely is.
-    #[inline(always)]
-    fn guess(&self, tables: &impl Tables, slot: Slot, now: u32) -> Id {
-        match History::of(tables, self.service, slot.index) {
-            Some(history) if self.packet.tuple.is_tcp() => history.previous(now).or(slot.owner),
-            _ => slot.owner,
+    /// Who owned this TCP flow's slot before it was marked, if its window is open at `time`.
+    #[inline(never)]
+    fn guess(&self, tables: &impl Tables, time: u32) -> Id {
+        if !self.packet.tuple.is_tcp() {
+            return Id::NONE;
         }
+        let has_earlier = self.service.flags().has(Flags::EARLIER);
+        let extras = if has_earlier { service::extras(tables, self.service) } else { None };
+        let earlier = extras.filter(|extras| extras.until() > time);
+        let service = earlier.unwrap_or(self.service);
+        let slot = service.slot_of(tables, self.packet);
+        let previous =
+            History::of(tables, service, slot.index).map_or(Id::NONE, |h| h.previous(time));
+        if earlier.is_some() { previous.or(slot.owner) } else { previous }
     }
 
     #[inline(always)]
@@ -182,64 +275,13 @@ impl<'a> Flow<'a> {
     }
 
     #[inline(always)]
-    pub fn slot(&self, tables: &impl Tables) -> Slot {
-        self.service.slot(tables, &self.packet.tuple, self.packet.family)
-    }
-
-    /// As [`Self::slot`], for rare paths, which share one copy of the hash.
-    #[inline(always)]
     pub fn slot_apart(&self, tables: &impl Tables) -> Slot {
-        #[inline(never)]
-        fn packed(flow: &Flow, tables: &impl Tables) -> u64 {
-            let slot = flow.slot(tables);
-            LOW.put(slot.index) | HIGH.put(slot.owner.0)
-        }
-        let word = packed(self, tables);
-        Slot { index: LOW.of(word) as u32, owner: Id(HIGH.of(word) as u16) }
+        self.service.slot_of(tables, self.packet)
     }
 
     #[inline(always)]
     fn bucket<'t>(&self, tables: &'t impl Tables) -> Option<Bucket<'t>> {
         Bucket::of(tables, self.root, self.key)
-    }
-
-    #[inline(always)]
-    fn recent_syn<'t>(&self, tables: &'t impl Tables, sequence: u32) -> Option<RecentSyn<'t>> {
-        let hash = mix(self.packet.tuple.digest(), sequence.into());
-        let [place] = tables.row(Map::Syns, spread(hash, SYN_ROWS))?;
-        Some(RecentSyn { place, tag: RecentSyn::TAG.put(hash) })
-    }
-}
-
-/// Where a SYN with a given sequence number went, in a table small enough to stay in cache.
-///
-/// It tells a resent SYN from a new connection, and a handshake's ACK from a stray. Later SYNs
-/// overwrite it freely: nothing depends on it that the slot's history does not also cover.
-#[derive(Clone, Copy)]
-struct RecentSyn<'a> {
-    place: &'a AtomicU64,
-    tag: u64,
-}
-
-impl RecentSyn<'_> {
-    const TAG: Bits = Bits::new(0, 47);
-    const RESENT: Bits = Bits::new(47, 1);
-    const BACKEND: Bits = Bits::new(48, 16);
-
-    #[inline(always)]
-    fn remember(self, backend: Id, resent: bool) {
-        self.place.set(self.tag | Self::RESENT.put(resent) | Self::BACKEND.put(backend.0));
-    }
-
-    #[inline(always)]
-    fn backend(self) -> Id {
-        let word = self.place.get();
-        if Self::TAG.of(word) == self.tag { Id(Self::BACKEND.of(word) as u16) } else { Id::NONE }
-    }
-
-    #[inline(always)]
-    fn was_resent(self) -> bool {
-        Self::RESENT.of(self.place.get()) != 0
     }
 }
 
@@ -247,9 +289,10 @@ impl RecentSyn<'_> {
 pub fn locate(tables: &impl Tables, tuple: &Tuple) -> Option<Id> {
     let root = tables.root()?;
     let key = tuple.key(root.secret(), tuple.source.family());
-    if service::find(tables, tuple)?.flags().has(Flags::NAT) {
+    let service = service::find(tables, tuple)?;
+    if service.flags().has(Flags::NAT) {
         return nat::locate(tables, root, tuple, key);
     }
     let (_, entry) = Bucket::of(tables, root, key)?.find()?;
-    (entry.left(tables.now()) > 0 && entry.phase() != Phase::Closing).then(|| entry.backend())
+    entry.is_live(tables.now(), service.idle_timeout()).then(|| entry.backend())
 }

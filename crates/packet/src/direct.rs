@@ -43,6 +43,10 @@ pub(crate) fn deliver<F: Frame>(
 ) -> Outcome {
     let Some(backend) = Backend::get(tables, id) else { return Outcome::Done(Verdict::FAILED) };
     if backend.keeps() == Keeps::Nothing {
+        // Only a table that is being replaced sends a SYN here. It will be resent.
+        if packet.is_syn() {
+            return Outcome::Done(Verdict::Drop(Reason::NoBackend));
+        }
         return Outcome::Refuse(Reason::UnknownFlow);
     }
     let hop = backend.hop();

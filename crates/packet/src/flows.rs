@@ -9,7 +9,7 @@ use core::sync::atomic::AtomicU64;
 
 use crate::Tables;
 use crate::access::steps;
-use crate::backend::Id;
+use crate::backend::{Backend, Id};
 use crate::hash::spread;
 use crate::tables::{Bits, Map, Root, Row, Word, slack};
 
@@ -21,7 +21,12 @@ const FLOOD_SHARE: u64 = 4;
 
 /// Timeouts in seconds, where the idle timeout is longer.
 const OPENING_TIMEOUT: u32 = 60;
-const CLOSING_TIMEOUT: u32 = 120;
+const CLOSED_TIMEOUT: u32 = 120;
+
+/// How many seconds a flow counts as live after a FIN that nothing follows. The client may be
+/// waiting for its reply, or the backend may have closed first: only the backend's packets would
+/// tell, and they do not pass here.
+const FINISHING_GRACE: u32 = 3;
 
 /// The rows that a table for `flows` flows needs.
 pub const fn rows_for(flows: u32) -> u32 {
@@ -35,8 +40,12 @@ pub enum Phase {
     /// Only one other packet was seen, which may be a stray.
     Single = 1,
     Established = 2,
-    /// The client has sent a FIN or a reset.
-    Closing = 3,
+    /// The client has sent a reset, or has acknowledged a FIN that answered its own.
+    Closed = 3,
+    /// The client has sent a FIN, and has since acknowledged data.
+    Receiving = 6,
+    /// The client has sent a FIN, and nothing since.
+    Finishing = 7,
 }
 
 impl Phase {
@@ -44,12 +53,22 @@ impl Phase {
     fn timeout(self, idle_timeout: u32) -> u32 {
         match self {
             Self::Opening => idle_timeout.min(OPENING_TIMEOUT),
-            Self::Closing => idle_timeout.min(CLOSING_TIMEOUT),
-            Self::Single | Self::Established => idle_timeout,
+            Self::Closed => idle_timeout.min(CLOSED_TIMEOUT),
+            _ => idle_timeout,
         }
+    }
+
+    /// Whether the client has finished sending.
+    #[inline(always)]
+    pub(crate) fn is_closing(self) -> bool {
+        self as u8 > Self::Established as u8
     }
 }
 
+/// ```text
+/// 63  62      48 47       30 29   28 27     0
+/// │ p │ backend │ deadline │ phase │  tag  │   p is the phase's third bit
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry(u64);
 
@@ -58,7 +77,8 @@ impl Entry {
     const PHASE: Bits = Bits::new(28, 2);
     /// Wraps after three days, so timeouts of up to a day and a half can be told.
     const DEADLINE: Bits = Bits::new(30, 18);
-    const BACKEND: Bits = Bits::new(48, 16);
+    const BACKEND: Bits = Bits::new(48, 15);
+    const PHASE_TOP: Bits = Bits::new(63, 1);
 
     #[inline(always)]
     pub(crate) fn new(key: u64, backend: Id, phase: Phase, now: u32, idle_timeout: u32) -> Self {
@@ -66,6 +86,7 @@ impl Entry {
         Self(
             Self::TAG.put(key)
                 | Self::PHASE.put(phase as u8)
+                | Self::PHASE_TOP.put(phase as u8 >> 2)
                 | Self::DEADLINE.put(now + timeout + slack(timeout))
                 | Self::BACKEND.put(backend.0),
         )
@@ -78,12 +99,32 @@ impl Entry {
 
     #[inline(always)]
     pub fn phase(self) -> Phase {
-        match Self::PHASE.of(self.0) {
+        match Self::PHASE.of(self.0) | Self::PHASE_TOP.of(self.0) << 2 {
             0 => Phase::Opening,
             1 => Phase::Single,
             2 => Phase::Established,
-            _ => Phase::Closing,
+            6 => Phase::Receiving,
+            7 => Phase::Finishing,
+            _ => Phase::Closed,
         }
+    }
+
+    /// The seconds since the flow's last packet. For an established flow it may be too high.
+    #[inline(always)]
+    fn age(self, now: u32, idle_timeout: u32) -> u32 {
+        let timeout = self.phase().timeout(idle_timeout);
+        (timeout + slack(timeout)).saturating_sub(self.left(now))
+    }
+
+    /// Whether the flow counts as open. One that does not may still keep its backend.
+    pub fn is_live(self, now: u32, idle_timeout: u32) -> bool {
+        self.left(now) > 0
+            && match self.phase() {
+                Phase::Closed => false,
+                Phase::Finishing => self.age(now, idle_timeout) <= FINISHING_GRACE,
+                Phase::Receiving => self.age(now, idle_timeout) <= CLOSED_TIMEOUT,
+                _ => true,
+            }
     }
 
     /// The seconds until the entry expires; 0 if it has, or if there is no entry.
@@ -95,7 +136,9 @@ impl Entry {
     /// Whether this is an established flow whose deadline needs no moving yet.
     #[inline(always)]
     pub(crate) fn is_settled(self, now: u32, idle_timeout: u32) -> bool {
-        self.phase() == Phase::Established && Self::DEADLINE.left(self.0, now) > idle_timeout
+        let phase = self.0 & (Self::PHASE.put(u8::MAX) | Self::PHASE_TOP.put(true));
+        phase == Self::PHASE.put(Phase::Established as u8)
+            && Self::DEADLINE.left(self.0, now) > idle_timeout
     }
 }
 
@@ -143,27 +186,29 @@ impl<'a> Bucket<'a> {
         })
     }
 
-    /// An empty or expired entry, else the one that matters least, else an empty one that is
-    /// not there. It does not return the place, which old verifiers would follow to exhaustion.
+    /// The entry to give up for a new one: an empty or expired one, else the one that matters
+    /// least. If established flows fill the bucket, it returns an empty entry, which the caller
+    /// will not find. It does not return the place, which old verifiers would follow to exhaustion.
     #[inline(never)]
     fn spare(&self, now: u32, idle_timeout: u32) -> Entry {
         // The oldest of each kind, with its age.
         let (mut closing, mut unproven) = ((0, Entry(0)), (0, Entry(0)));
         let mut proven = 0;
         for entry in steps(WAYS).map(|n| Entry(self.place(n).get())) {
-            let left = entry.left(now);
-            if left == 0 {
+            if entry.left(now) == 0 {
                 return entry;
             }
-            proven += Entry::PHASE.of(entry.0) / Phase::Established as u64;
-            let age = (1 << 20) + entry.phase().timeout(idle_timeout) - left;
-            match entry.phase() {
-                Phase::Closing if age > closing.0 => closing = (age, entry),
-                Phase::Opening | Phase::Single if age > unproven.0 => unproven = (age, entry),
-                _ => {}
+            let is_proven = Entry::PHASE.of(entry.0) / Phase::Established as u64;
+            proven += is_proven;
+            let age = 1 + entry.age(now, idle_timeout);
+            if entry.phase().is_closing() && age > closing.0 {
+                closing = (age, entry);
+            } else if is_proven == 0 && age > unproven.0 {
+                unproven = (age, entry);
             }
         }
-        if closing.0 == 0 || proven + FLOOD_SHARE <= WAYS as u64 { unproven.1 } else { closing.1 }
+        let is_crowded = closing.0 != 0 && proven + FLOOD_SHARE > WAYS as u64;
+        if closing.0 > CLOSED_TIMEOUT || is_crowded { closing.1 } else { unproven.1 }
     }
 }
 
@@ -175,14 +220,37 @@ pub(crate) fn update(tables: &impl Tables, place: &AtomicU64, old: Entry, new: E
     }
 }
 
-/// Visits every live entry among `words`, and clears expired ones before their time can wrap.
-pub fn sweep(tables: &impl Tables, words: &[AtomicU64], mut visit: impl FnMut(Entry)) {
+/// What a sweep does with an entry that has longer to live than its service's idle timeout allows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Overdue {
+    /// The timeout was lowered since.
+    Shorten,
+    /// No sweep has run for longer than any timeout, so its deadline has passed and wrapped.
+    Clear,
+}
+
+/// Visits every entry among `words` that has not expired, with whether its flow is live. Clears the
+/// others before their time can wrap.
+pub fn sweep(
+    tables: &impl Tables,
+    words: &[AtomicU64],
+    overdue: Overdue,
+    mut visit: impl FnMut(Id, bool),
+) {
     let now = tables.now();
-    for place in words {
-        match Entry(place.get()) {
-            Entry(0) => {}
-            entry if entry.left(now) == 0 => update(tables, place, entry, Entry(0)),
-            entry => visit(entry),
+    for place in words.iter().filter(|place| place.get() != 0) {
+        let entry = Entry(place.get());
+        let idle_timeout = Backend::get(tables, entry.backend()).map_or(0, Backend::idle_timeout);
+        // Packets renew entries while this runs.
+        let longest = idle_timeout + slack(idle_timeout) + OPENING_TIMEOUT;
+        let is_overdue = entry.left(now) > longest;
+        if entry.left(now) == 0 || is_overdue && overdue == Overdue::Clear {
+            update(tables, place, entry, Entry(0));
+            continue;
         }
+        if is_overdue {
+            update(tables, place, entry, Entry(Entry::DEADLINE.replace(entry.0, now + longest)));
+        }
+        visit(entry.backend(), entry.is_live(now, idle_timeout));
     }
 }

@@ -5,8 +5,9 @@
 use crate::Tables;
 use crate::access::steps;
 use crate::backend::Id;
-use crate::balance::Target;
+use crate::balance::{Target, Way};
 use crate::hash::{mix, spread};
+use crate::nat::Side;
 use crate::parse::Packet;
 use crate::tables::{Bits, FRAGMENT_ROWS, Map, Root, Row, Word};
 use crate::{Family, Tuple};
@@ -33,11 +34,11 @@ fn row<'a>(tables: &'a impl Tables, packet: &Packet) -> Option<(&'a Row<2>, u64)
 #[inline(never)]
 pub(crate) fn remember(tables: &impl Tables, packet: &Packet, target: Target) {
     let Some(([check, record], key)) = row(tables, packet) else { return };
-    let (kind, index) = match target {
-        Target::Backend(id) => (1_u8, id.0.into()),
-        Target::FromClient(session) => (2, session),
-        Target::FromBackend(session) => (3, session),
-        Target::Host | Target::Refuse(_) => (0, 0),
+    let (kind, index) = match target.way {
+        Way::Backend => (1_u8, target.backend.0.into()),
+        Way::FromClient => (2, target.row),
+        Way::FromBackend => (3, target.row),
+        Way::Host | Way::Refuse => (0, 0),
     };
     let word = KIND.put(kind)
         | INDEX.put(index)
@@ -52,7 +53,8 @@ pub(crate) fn remember(tables: &impl Tables, packet: &Packet, target: Target) {
 fn record(tables: &impl Tables, packet: &Packet) -> u64 {
     let Some(([check, record], key)) = row(tables, packet) else { return 0 };
     let word = record.get();
-    if check.get() ^ word == key && DEADLINE.left(word, tables.now()) > 0 { word } else { 0 }
+    let is_fresh = (1..=TIMEOUT).contains(&DEADLINE.left(word, tables.now()));
+    if check.get() ^ word == key && is_fresh { word } else { 0 }
 }
 
 #[inline(always)]
@@ -60,10 +62,10 @@ pub(crate) fn recall(tables: &impl Tables, packet: &Packet) -> Option<Target> {
     let word = record(tables, packet);
     let index = INDEX.of(word) as u32;
     match KIND.of(word) {
-        0 => (word != 0).then_some(Target::Host),
-        1 => Some(Target::Backend(Id(index as u16))),
-        2 => Some(Target::FromClient(index)),
-        _ => Some(Target::FromBackend(index)),
+        0 => (word != 0).then_some(Target::HOST),
+        1 => Some(Target::backend(Id(index as u16))),
+        2 => Some(Target::session(Side::Client, index)),
+        _ => Some(Target::session(Side::Backend, index)),
     }
 }
 

@@ -62,6 +62,10 @@ reasons! {
     NoSourcePort = "no_source_port",
     /// The client is outside the service's `allow`.
     NotAllowed = "not_allowed",
+    /// The packet is for an announced address, and for no service there. The sender is told so.
+    NoService = "no_service",
+    /// The balancer was stopped, and the time for its flows to finish was over.
+    Stopped = "stopped",
 }
 
 /// What new room in a frame is for. Offloads need to know.

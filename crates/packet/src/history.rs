@@ -6,7 +6,10 @@
 //!
 //! A handshake may have begun, unrecorded, just before the mark. So for a *window* after a slot is
 //! first marked, an unknown packet goes to whoever owned the slot before, however often it has
-//! moved since.
+//! moved since. So does a SYN that is resent, since that backend's answer may still arrive.
+//!
+//! Under second chance nothing is recorded. A mark lasts a few seconds there, and only has SYNs
+//! looked at, to find those that are resent.
 
 use core::sync::atomic::AtomicU64;
 
@@ -45,15 +48,19 @@ impl<'a> Histories<'a> {
         Self { summary, slots: &rest[..slots as usize] }
     }
 
-    /// Notes that `slot` is about to leave `owner`.
-    pub fn moving(&self, slot: usize, owner: Id, now: u32, idle_timeout: u32) {
+    /// Notes that `slot` is about to leave `owner`, and marks it for so many `seconds`.
+    pub fn moving(&self, slot: usize, owner: Id, now: u32, seconds: u32) {
         let history = History(&self.slots[slot]);
-        let mut word = marked(history.0.get(), now, idle_timeout);
+        let mut word = marked(history.0.get(), now, seconds);
         if history.previous(now) == Id::NONE {
             word = WINDOW_END.replace(PREVIOUS.replace(word, owner.0), now + WINDOW);
         }
         history.0.set(word);
         self.summary[slot / 64].set(self.summary[slot / 64].get() | 1 << (slot % 64));
+    }
+
+    pub fn any_is_marked(&self, now: u32) -> bool {
+        self.slots.iter().any(|slot| History(slot).is_marked(now))
     }
 
     /// Forgets what has run out, before its time can wrap.
@@ -99,7 +106,7 @@ impl<'a> History<'a> {
     pub(crate) fn mark(self, tables: &impl Tables, now: u32, idle_timeout: u32) {
         let word = self.0.get();
         // Losing this race is harmless: the winner has marked the slot too.
-        tables.exchange(self.0, word, marked(word, now, idle_timeout));
+        tables.exchange(self.0, word, marked(word, now, lifetime(idle_timeout)));
     }
 
     /// Clears what has run out, and says whether the slot is still marked.
@@ -116,8 +123,14 @@ impl<'a> History<'a> {
     }
 }
 
+/// How many seconds an entry can last, for a flow whose handshake has just begun.
 #[inline(always)]
-fn marked(word: u64, now: u32, idle_timeout: u32) -> u64 {
+pub fn lifetime(idle_timeout: u32) -> u32 {
+    idle_timeout + slack(idle_timeout) + 2 * WINDOW
+}
+
+#[inline(always)]
+fn marked(word: u64, now: u32, seconds: u32) -> u64 {
     let left = if word == 0 { 0 } else { MARK_END.left(word, now) };
-    MARK_END.replace(word, now + left.max(idle_timeout + slack(idle_timeout) + WINDOW))
+    MARK_END.replace(word, now + left.max(seconds))
 }

@@ -31,6 +31,7 @@ pub mod history;
 pub mod nat;
 mod parse;
 pub mod probe;
+pub mod recent;
 mod reply;
 mod rewrite;
 pub mod service;

@@ -20,8 +20,10 @@ pub(crate) fn refuse(
     reason: Reason,
 ) -> Verdict {
     let answered = match packet.tuple.is_tcp() {
-        // Ports free up, so a SYN is left to be resent.
-        _ if reason == Reason::NoSourcePort || !may_answer(packet) => None,
+        // Ports free up and routes come back, so a SYN is left to be resent.
+        _ if matches!(reason, Reason::NoSourcePort | Reason::NoNextHop) || !may_answer(packet) => {
+            None
+        }
         true => reset(frame, packet),
         false => error(frame, tables, packet, packet.family.pick(0x0303, 0x0104), 0),
     };
@@ -76,7 +78,7 @@ fn pseudo_header(packet: &Packet, protocol: u8, length: usize) -> Sum {
 
 /// RFC 9293 3.10.7.1.
 #[inline(never)]
-fn reset(frame: &mut impl Frame, packet: &Packet) -> Option<()> {
+pub(crate) fn reset(frame: &mut impl Frame, packet: &Packet) -> Option<()> {
     let (family, protocol) = (packet.family, packet.tuple.protocol);
     let at = ethernet::LEN + family.header_len();
     // An offloaded checksum is tied to where the TCP header lies, so that must not move.

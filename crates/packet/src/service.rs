@@ -9,6 +9,7 @@ use crate::access::steps;
 use crate::allow::Allow;
 use crate::backend::Id;
 use crate::hash::{mix, spread};
+use crate::parse::Packet;
 use crate::table::Table;
 use crate::tables::{Bits, HIGH, LOW, Map, Root, Row, Word};
 use crate::{Address, Family, HashOn, Tables, Tuple};
@@ -88,6 +89,17 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extras {
     pub allow: Allow,
+    pub earlier: Earlier,
+}
+
+/// The table from before a new `table_size` or `hash_on`, which handshakes may have begun by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Earlier {
+    pub table: Table,
+    pub history: u32,
+    pub by_source: bool,
+    /// The second at which its window ends.
+    pub until: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -104,6 +116,19 @@ impl Flags {
     pub const OWN_SOURCES: Self = Self(32);
     /// Only the clients in its [`Extras::allow`] are served.
     pub const ALLOW: Self = Self(64);
+    /// It has an [`Extras::earlier`] table.
+    pub const EARLIER: Self = Self(128);
+    /// The entry has no table. It says that these packets are the host's.
+    pub const HOST: Self = Self(256);
+    /// The daemon has exited, so only flows that are open are forwarded.
+    pub const STOPPED: Self = Self(512);
+    /// The host holds the address only for the services, so it gets no other packet for it.
+    pub const ANNOUNCED: Self = Self(1024);
+
+    #[must_use]
+    pub const fn or(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
 
     #[must_use]
     pub const fn with(self, flag: Self, on: bool) -> Self {
@@ -147,13 +172,32 @@ impl Service<'_> {
         self.0[Self::CHAINS_AND_LIST].set(LOW.put(settings.chains) | list);
     }
 
+    /// The earlier table is laid out as a service's own, so that the same code reads it.
     pub fn write_extras(self, key: &Key, extras: &Extras) {
-        self.write(key, &Settings::default());
+        let Earlier { table, history, by_source, until } = extras.earlier;
+        let flags = Flags::default().with(Flags::HASH_ON_SOURCE, by_source);
+        self.write(
+            key,
+            &Settings { flags, table, history, idle_timeout: until, ..Settings::default() },
+        );
         self.0[Self::ALLOW].set(LOW.put(extras.allow.start) | HIGH.put(extras.allow.edges));
     }
 
     pub fn extras(self) -> Extras {
-        Extras { allow: self.allow() }
+        let (table, history, until) = (self.table(), self.history(), self.until());
+        let by_source = self.flags().has(Flags::HASH_ON_SOURCE);
+        Extras { allow: self.allow(), earlier: Earlier { table, history, by_source, until } }
+    }
+
+    /// Of an entry of extras: [`Earlier::until`].
+    #[inline(always)]
+    pub(crate) fn until(self) -> u32 {
+        self.idle_timeout()
+    }
+
+    /// Adds a flag to an entry that is in use.
+    pub fn raise(self, flag: Flags) {
+        self.0[Self::KEY_AND_FLAGS].set(self.0[Self::KEY_AND_FLAGS].get() | HIGH.put(flag.0));
     }
 
     #[inline(always)]
@@ -180,7 +224,7 @@ impl Service<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn flags(self) -> Flags {
+    pub fn flags(self) -> Flags {
         Flags(HIGH.of(self.0[Self::KEY_AND_FLAGS].get()) as u16)
     }
 
@@ -233,6 +277,18 @@ impl Service<'_> {
         let table = self.table();
         let index = hash.checked_rem(table.size.into()).unwrap_or(0) as u32;
         Slot { index, owner: table.owner(tables, index) }
+    }
+
+    /// As [`Self::slot`], for rare paths, which share one copy of the hash.
+    #[inline(always)]
+    pub(crate) fn slot_of(self, tables: &impl Tables, packet: &Packet) -> Slot {
+        #[inline(never)]
+        fn packed(service: Service, tables: &impl Tables, packet: &Packet) -> u64 {
+            let slot = service.slot(tables, &packet.tuple, packet.family);
+            LOW.put(slot.index) | HIGH.put(slot.owner.0)
+        }
+        let word = packed(self, tables, packet);
+        Slot { index: LOW.of(word) as u32, owner: Id(HIGH.of(word) as u16) }
     }
 }
 

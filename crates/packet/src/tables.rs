@@ -48,14 +48,13 @@ maps! {
     Backends = "MAGLEV_BACKENDS", 16;
     Counters = "MAGLEV_COUNTERS", 5;
     Flows = "MAGLEV_FLOWS", 16;
-    Syns = "MAGLEV_SYNS", 1;
+    Recent = "MAGLEV_SYNS", 1;
     Fragments = "MAGLEV_FRAGS", 2;
     Probes = "MAGLEV_PROBES", 1;
     Sessions = "MAGLEV_SESSIONS", 12;
     SessionIndex = "MAGLEV_INDEX", 16;
 }
 
-pub const SYN_ROWS: u32 = 1 << 15;
 pub const FRAGMENT_ROWS: u32 = 1 << 14;
 
 /// The balancer's state, and the few things that eBPF does differently from native code.
@@ -184,6 +183,7 @@ impl<'a> Root<'a> {
     const SESSIONS: usize = 4;
     const HOST_PORTS: usize = 5;
     const FRAGMENT_ID: usize = 6;
+    const TIMES: usize = 7;
 
     pub fn version(self) -> u64 {
         self.0[Self::VERSION].get()
@@ -210,7 +210,7 @@ impl<'a> Root<'a> {
     }
 
     pub fn set_sizes(self, sizes: Sizes) {
-        self.0[Self::FLOWS].set(sizes.flows.into());
+        self.0[Self::FLOWS].set(LOW.replace(self.0[Self::FLOWS].get(), sizes.flows));
         self.0[Self::SESSIONS].set(LOW.put(sizes.sessions) | HIGH.put(sizes.session_index));
     }
 
@@ -223,6 +223,39 @@ impl<'a> Root<'a> {
 
     pub fn set_host_ports(self, first: u16, last: u16) {
         self.0[Self::HOST_PORTS].set(LOW.put(first) | HIGH.put(last));
+    }
+
+    /// Tells the balancer that last ran this packet path from others on the host. 0 if unknown.
+    pub fn owner(self) -> u32 {
+        HIGH.of(self.0[Self::FLOWS].get()) as u32
+    }
+
+    pub fn set_owner(self, owner: u32) {
+        self.0[Self::FLOWS].set(HIGH.replace(self.0[Self::FLOWS].get(), owner));
+    }
+
+    /// The last second in which a daemon cleared expired entries. 0 if unknown.
+    pub fn swept_at(self) -> u32 {
+        LOW.of(self.0[Self::TIMES].get()) as u32
+    }
+
+    pub fn set_swept_at(self, now: u32) {
+        self.0[Self::TIMES].set(LOW.replace(self.0[Self::TIMES].get(), now));
+    }
+
+    /// After a clean exit, the second from which open flows are no longer forwarded.
+    #[inline(always)]
+    pub fn pauses_at(self) -> Option<u32> {
+        Some(HIGH.of(self.0[Self::TIMES].get()) as u32).filter(|&at| at != 0)
+    }
+
+    pub fn set_pauses_at(self, second: Option<u32>) {
+        self.0[Self::TIMES].set(HIGH.replace(self.0[Self::TIMES].get(), second.unwrap_or(0)));
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_paused(self, now: u32) -> bool {
+        self.pauses_at().is_some_and(|at| at <= now)
     }
 
     /// The one word whose change publishes a whole snapshot.

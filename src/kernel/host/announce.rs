@@ -3,7 +3,7 @@
 //! The address is added to the interface, so the kernel answers ARP and neighbour solicitations,
 //! with or without a daemon. A mark on the address says that it is ours to remove.
 
-use super::{Interface, Interfaces, family, netlink::Netlink};
+use super::{Interface, Interfaces, family, frames::Sender, netlink::Netlink};
 use anyhow::Context;
 use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::{
@@ -11,7 +11,6 @@ use netlink_packet_route::{
     address::{AddressAttribute, AddressFlags, AddressMessage, AddressProtocol, CacheInfo},
 };
 use pnet::{
-    datalink::{self, Channel},
     packet::{
         arp::{ArpHardwareTypes, ArpOperations, MutableArpPacket},
         ethernet::{EtherTypes, MutableEthernetPacket},
@@ -24,52 +23,111 @@ use pnet::{
 };
 use socket2::{Domain, Protocol, Socket, Type};
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV6},
+    time::{Duration, Instant},
 };
 
 /// The mark: `ip -d address` shows it as "proto 0x6d".
 pub const PROTOCOL: u8 = 0x6d;
 
+fn is_on_segment(interface: &Interface, address: IpAddr) -> bool {
+    let mut own = interface.addresses.iter().filter(|own| !own.is_announced);
+    interface.mac.is_some() && own.any(|own| own.network.contains(&address))
+}
+
 /// The interface on whose segment `address` lies.
 pub fn segment_of(interfaces: &Interfaces, address: IpAddr) -> anyhow::Result<&Interface> {
-    let is_on = |interface: &&Interface| {
-        let mut own = interface.addresses.iter().filter(|own| !own.is_announced);
-        interface.mac.is_some() && own.any(|own| own.network.contains(&address))
-    };
-    interfaces.iter().find(is_on).with_context(|| {
+    interfaces.iter().find(|interface| is_on_segment(interface, address)).with_context(|| {
         format!("{address} is in no interface's subnet: route it here, without announce_address")
     })
 }
 
-/// Adds the `wanted` addresses that the host lacks, and removes those of ours that are not wanted.
-pub fn keep(
-    netlink: &Netlink,
-    interfaces: &Interfaces,
-    wanted: &BTreeSet<IpAddr>,
-) -> anyhow::Result<()> {
-    for interface in interfaces.iter() {
-        let ours = interface.addresses.iter().filter(|own| own.is_announced);
-        for address in ours.map(|own| own.network.addr()).filter(|own| !wanted.contains(own)) {
-            let removed = netlink.request(Message::DelAddress(message(interface, address)), 0);
-            removed.with_context(|| format!("cannot remove {address} from {}", interface.name))?;
+/// RFC 5227 2.3: each announcement is made twice, two seconds apart.
+const REPEATS: u8 = 2;
+const REPEAT_AFTER: Duration = Duration::from_secs(2);
+
+/// Keeps the announced addresses on the host, and the neighbours informed.
+#[derive(Default)]
+pub struct Announcer(HashMap<IpAddr, Told>);
+
+struct Told {
+    /// The interface, its Ethernet address and how often its carrier had changed.
+    link: (u32, Option<[u8; 6]>, u32),
+    times: u8,
+    at: Option<Instant>,
+}
+
+impl Announcer {
+    /// Adds the `wanted` addresses that the host lacks, and removes those of ours that are not
+    /// wanted. Returns what could not be done.
+    pub fn keep(
+        &mut self,
+        netlink: &Netlink,
+        interfaces: &Interfaces,
+        wanted: &BTreeSet<IpAddr>,
+    ) -> Vec<anyhow::Error> {
+        let (mut errors, mut holders) = (Vec::new(), HashMap::new());
+        for interface in interfaces.iter() {
+            let ours = interface.addresses.iter().filter(|own| own.is_announced);
+            for address in ours.map(|own| own.network.addr()) {
+                // While its subnet is on no interface, an address stays where it is.
+                let has_moved =
+                    !is_on_segment(interface, address) && segment_of(interfaces, address).is_ok();
+                if wanted.contains(&address) && !has_moved {
+                    holders.insert(address, interface);
+                    continue;
+                }
+                let removed = netlink.request(Message::DelAddress(message(interface, address)), 0);
+                let about = || format!("cannot remove {address} from {}", interface.name);
+                errors.extend(removed.with_context(about).err());
+            }
         }
+        self.0.retain(|address, _| holders.contains_key(address));
+        for &address in wanted.iter().filter(|&&address| !interfaces.is_hosts_own(address)) {
+            match holders
+                .get(&address)
+                .map_or_else(|| add(netlink, interfaces, address), |i| Ok(*i))
+            {
+                Ok(interface) => self.tell(interface, address),
+                Err(error) => errors.push(error),
+            }
+        }
+        errors
     }
-    let local = interfaces.local_addresses();
-    for &address in wanted.iter().filter(|address| !local.contains(address)) {
-        let interface = segment_of(interfaces, address)?;
-        let added = netlink.request(Message::NewAddress(message(interface, address)), NLM_F_CREATE);
-        added.with_context(|| format!("cannot add {address} to {}", interface.name))?;
-        let told = match address {
+
+    /// Tells the neighbours, if they may not know yet.
+    fn tell(&mut self, interface: &Interface, address: IpAddr) {
+        let link = (interface.index, interface.mac, interface.carrier_changes);
+        let told = self.0.entry(address).or_insert(Told { link, times: 0, at: None });
+        if told.link != link || !interface.is_running {
+            *told = Told { link, times: 0, at: None };
+        }
+        let is_due = told.times < REPEATS && told.at.is_none_or(|at| at.elapsed() >= REPEAT_AFTER);
+        if !is_due || !interface.is_running {
+            return;
+        }
+        (told.times, told.at) = (told.times + 1, Some(Instant::now()));
+        let sent = match address {
             IpAddr::V4(address) => tell_by_arp(interface, address),
             IpAddr::V6(address) => tell_by_advertisement(interface, address),
         };
-        if let Err(error) = told {
+        if let Err(error) = sent {
             tracing::warn!("cannot tell neighbours of {address}, which needs CAP_NET_RAW: {error}");
         }
     }
-    Ok(())
+}
+
+fn add<'a>(
+    netlink: &Netlink,
+    interfaces: &'a Interfaces,
+    address: IpAddr,
+) -> anyhow::Result<&'a Interface> {
+    let interface = segment_of(interfaces, address)?;
+    let added = netlink.request(Message::NewAddress(message(interface, address)), NLM_F_CREATE);
+    added.with_context(|| format!("cannot add {address} to {}", interface.name))?;
+    Ok(interface)
 }
 
 fn message(interface: &Interface, address: IpAddr) -> AddressMessage {
@@ -106,13 +164,7 @@ fn tell_by_arp(interface: &Interface, address: Ipv4Addr) -> io::Result<()> {
     ethernet.set_destination(MacAddr::broadcast());
     ethernet.set_source(mac);
     ethernet.set_ethertype(EtherTypes::Arp);
-
-    let link = datalink::interfaces().into_iter().find(|link| link.index == interface.index);
-    let options = datalink::Config { promiscuous: false, ..Default::default() };
-    match datalink::channel(&link.ok_or(io::ErrorKind::NotFound)?, options)? {
-        Channel::Ethernet(mut sender, _) => sender.send_to(&frame, None).unwrap_or(Ok(())),
-        _ => Err(io::ErrorKind::Unsupported.into()),
-    }
+    Sender::default().send(interface.index, 0, &frame)
 }
 
 /// RFC 4861 7.2.6.

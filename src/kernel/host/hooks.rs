@@ -15,6 +15,7 @@ use std::{
 
 /// Marks a TC filter as ours: "mg".
 const HANDLE: u16 = 0x6d67;
+const ALL_PROTOCOLS: u16 = (libc::ETH_P_ALL as u16).to_be();
 
 /// A place for a program on an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,8 +27,24 @@ pub enum Place {
     Agent,
 }
 
+/// The filters in one direction of one interface, as far as they concern one of ours.
+#[derive(Default)]
+pub struct Filters {
+    /// Our filter's priority, and the id of its program.
+    pub ours: Option<(u16, u32)>,
+    /// The first filter of another tool's that runs before ours would. It may keep packets from it.
+    rival: Option<Rival>,
+}
+
+#[derive(Clone, Copy)]
+struct Rival {
+    priority: u16,
+    /// Whether ours can have the same priority. The newer of two then runs first.
+    can_share: bool,
+}
+
 impl Place {
-    /// Attaches `program` here, in place of whatever was.
+    /// Attaches `program` here, in place of whatever was, and ahead of other tools' filters.
     pub fn attach(self, netlink: &Netlink, interface: u32, program: BorrowedFd) -> io::Result<()> {
         if self == Self::Xdp {
             return set_xdp(netlink, interface, program.as_raw_fd());
@@ -38,21 +55,32 @@ impl Place {
         queue.attributes.push(TcAttribute::Kind("clsact".into()));
         netlink.request(Message::NewQueueDiscipline(queue), NLM_F_CREATE)?;
 
-        let mut filter = self.filter(interface);
+        let filters = self.filters(netlink, interface);
+        let priority = self.priority(&filters);
+        let mut filter = self.filter(interface, priority);
         let options = [
             TcFilterBpfOption::ProgFd(program.as_raw_fd().cast_unsigned()),
             TcFilterBpfOption::ProgName("maglev".into()),
             TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
         ];
         filter.attributes.push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
-        netlink.request(Message::NewTrafficFilter(filter), NLM_F_CREATE | NLM_F_REPLACE).map(drop)
+        netlink.request(Message::NewTrafficFilter(filter), NLM_F_CREATE | NLM_F_REPLACE)?;
+        match filters.ours {
+            Some((old, _)) if old != priority => self.remove(netlink, interface, old),
+            _ => Ok(()),
+        }
     }
 
     pub fn detach(self, netlink: &Netlink, interface: u32) -> io::Result<()> {
-        match self {
-            Self::Xdp => set_xdp(netlink, interface, -1),
-            _ => netlink.request(Message::DelTrafficFilter(self.filter(interface)), 0).map(drop),
+        if self == Self::Xdp {
+            return set_xdp(netlink, interface, -1);
         }
+        let ours = self.filters(netlink, interface).ours;
+        ours.map_or(Ok(()), |(priority, _)| self.remove(netlink, interface, priority))
+    }
+
+    fn remove(self, netlink: &Netlink, interface: u32, priority: u16) -> io::Result<()> {
+        netlink.request(Message::DelTrafficFilter(self.filter(interface, priority)), 0).map(drop)
     }
 
     /// The id of the program that is here. At XDP it may be someone else's.
@@ -60,25 +88,74 @@ impl Place {
         if self == Self::Xdp {
             return interface.xdp;
         }
-        let answers = netlink.request(Message::GetTrafficFilter(self.filter(interface.index)), 0);
-        let filter = find!(answers.ok()?, Message::NewTrafficFilter(filter) => filter)?;
-        let options = find!(filter.attributes, TcAttribute::Options(options) => options)?;
-        find!(options, TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => id)
+        self.filters(netlink, interface.index).ours.map(|(_, program)| program)
     }
 
-    /// A fixed priority and handle make a restart replace our filter, not add a second.
-    fn filter(self, interface: u32) -> TcMessage {
-        let (direction, priority) = match self {
-            Self::Agent => (TcHandle::MIN_INGRESS, 48_u32),
-            Self::Egress => (TcHandle::MIN_EGRESS, 49),
-            _ => (TcHandle::MIN_INGRESS, 49),
-        };
+    pub fn filters(self, netlink: &Netlink, interface: u32) -> Filters {
+        let mut question = TcMessage::with_index(interface.cast_signed());
+        question.header.parent = self.filter(interface, 0).header.parent;
+        let answers = netlink.dump(Message::GetTrafficFilter(question)).unwrap_or_default();
+        // They come in the order in which they run. Each priority has a heading, with no handle.
+        let all = answers.iter().filter_map(|answer| match answer {
+            Message::NewTrafficFilter(filter) => Some(filter),
+            _ => None,
+        });
+        let mut found = Filters::default();
+        for TcMessage { header, attributes, .. } in all {
+            let priority = (header.info >> 16) as u16;
+            let is_bpf = attributes.contains(&TcAttribute::Kind("bpf".into()));
+            let options = find!(attributes, TcAttribute::Options(options) => options);
+            let program =
+                options.and_then(|o| find!(o, TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => *id));
+            let is_first_chain = find!(attributes, TcAttribute::Chain(1..) => ()).is_none();
+            match u32::from(header.handle) {
+                handle if is_bpf && handle == u32::from(HANDLE) => {
+                    if priority % 2 == self.usual_priority() % 2 {
+                        found.ours = program.map(|program| (priority, program));
+                        return found;
+                    }
+                }
+                0 if is_bpf => {}
+                _ if is_first_chain => {
+                    let can_share = is_bpf && header.info as u16 == ALL_PROTOCOLS;
+                    found.rival.get_or_insert(Rival { priority, can_share });
+                }
+                _ => {}
+            }
+        }
+        found.rival.take_if(|rival| rival.priority > self.usual_priority());
+        found
+    }
+
+    /// The balancer's priorities are odd and the agent's even, which tells their filters apart.
+    fn usual_priority(self) -> u16 {
+        if self == Self::Agent { 48 } else { 49 }
+    }
+
+    /// The priority that our filter should have among `filters`.
+    pub fn priority(self, filters: &Filters) -> u16 {
+        let current = filters.ours.map_or(self.usual_priority(), |(priority, _)| priority);
+        let Some(Rival { priority, can_share }) = filters.rival else { return current };
+        let earlier = (1..priority).rev().chain(can_share.then_some(priority));
+        earlier.into_iter().find(|earlier| earlier % 2 == current % 2).unwrap_or(current)
+    }
+
+    fn filter(self, interface: u32, priority: u16) -> TcMessage {
+        let direction =
+            if self == Self::Egress { TcHandle::MIN_EGRESS } else { TcHandle::MIN_INGRESS };
         let mut filter = TcMessage::with_index(interface.cast_signed());
         filter.header.parent = TcHandle { major: u16::MAX, minor: direction };
         filter.header.handle = TcHandle { major: 0, minor: HANDLE };
-        filter.header.info = priority << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+        filter.header.info = u32::from(priority) << 16 | u32::from(ALL_PROTOCOLS);
         filter.attributes.push(TcAttribute::Kind("bpf".into()));
         filter
+    }
+}
+
+impl Filters {
+    /// The priority of another tool's filter that runs before ours.
+    pub fn rival(&self) -> Option<u16> {
+        self.rival.map(|rival| rival.priority)
     }
 }
 

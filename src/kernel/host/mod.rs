@@ -1,8 +1,10 @@
 //! What the host says about its network, and the few changes that the packet path makes to it.
 
 pub mod announce;
+pub mod frames;
 pub mod hooks;
 pub mod netlink;
+pub mod offloads;
 pub mod routes;
 
 use anyhow::Context;
@@ -11,7 +13,9 @@ use netlink::Netlink;
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressMessage, AddressProtocol, AddressScope},
-    link::{InfoData, InfoVlan, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage, LinkXdp},
+    link::{
+        InfoData, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp,
+    },
 };
 use std::{
     collections::{BTreeMap, HashSet},
@@ -30,6 +34,13 @@ pub struct Interface {
     pub mtu: u32,
     /// For a VLAN, the interface that carries it and its id.
     pub vlan: Option<(u32, u16)>,
+    /// The interface that it is made on, as a VLAN or a macvlan is.
+    pub parent: Option<u32>,
+    /// The bond or the bridge that it is a port of.
+    pub controller: Option<u32>,
+    /// Whether it is up and has a carrier.
+    pub is_running: bool,
+    pub carrier_changes: u32,
     /// The id of its XDP program.
     pub xdp: Option<u32>,
     pub addresses: Vec<InterfaceAddress>,
@@ -90,6 +101,12 @@ impl Interfaces {
         Ok(found)
     }
 
+    /// Whether the host holds `address`, and not because a service announces it.
+    pub fn is_hosts_own(&self, address: IpAddr) -> bool {
+        let mut all = self.iter().flat_map(|interface| &interface.addresses);
+        all.any(|own| own.network.addr() == address && !own.is_announced)
+    }
+
     pub fn local_addresses(&self) -> &HashSet<IpAddr> {
         &self.addresses
     }
@@ -98,6 +115,7 @@ impl Interfaces {
 impl From<LinkMessage> for Interface {
     fn from(link: LinkMessage) -> Self {
         let mut interface = Self { index: link.header.index, ..Self::default() };
+        interface.is_running = link.header.flags.contains(LinkFlags::Running);
         let is_ethernet = link.header.link_layer_type == LinkLayerType::Ether;
         let (mut parent, mut vlan, mut parent_is_elsewhere) = (None, None, false);
         for attribute in link.attributes {
@@ -106,6 +124,8 @@ impl From<LinkMessage> for Interface {
                 LinkAttribute::Mtu(mtu) => interface.mtu = mtu,
                 LinkAttribute::Address(mac) if is_ethernet => interface.mac = mac.try_into().ok(),
                 LinkAttribute::Link(index) => parent = Some(index),
+                LinkAttribute::Controller(index) => interface.controller = Some(index),
+                LinkAttribute::CarrierChanges(count) => interface.carrier_changes = count,
                 LinkAttribute::LinkNetNsId(_) => parent_is_elsewhere = true,
                 LinkAttribute::Xdp(details) => {
                     interface.xdp = find!(details, LinkXdp::ProgId(id) => id)
@@ -119,7 +139,8 @@ impl From<LinkMessage> for Interface {
                 _ => {}
             }
         }
-        interface.vlan = parent.zip(vlan).filter(|_| !parent_is_elsewhere);
+        interface.parent = parent.filter(|_| !parent_is_elsewhere);
+        interface.vlan = interface.parent.zip(vlan);
         interface
     }
 }

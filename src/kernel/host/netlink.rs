@@ -5,6 +5,7 @@ use netlink_packet_core::{
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+use rustix::event::{PollFd, PollFlags, poll};
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
@@ -25,6 +26,12 @@ impl Netlink {
         socket.set_ext_ack(true)?;
         socket.set_cap_ack(true)?;
         Ok(Self(socket))
+    }
+
+    /// As [`Self::open`], and the kernel leaves out of a dump what does not match the request.
+    pub fn filtering() -> io::Result<Self> {
+        let netlink = Self::open()?;
+        netlink.0.set_netlink_get_strict_chk(true).map(|()| netlink)
     }
 
     pub fn dump(&self, message: Message) -> io::Result<Vec<Message>> {
@@ -107,10 +114,19 @@ impl Monitor {
             libc::RTNLGRP_IPV4_RULE,
             libc::RTNLGRP_IPV6_RULE,
             libc::RTNLGRP_NEXTHOP,
+            libc::RTNLGRP_TC,
         ] {
             socket.add_membership(group)?;
         }
         Ok(Self(socket))
+    }
+
+    /// Returns once something other than a neighbour has changed.
+    pub fn wait_for_change(&self) -> io::Result<()> {
+        while self.drain() != News::Anything {
+            rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(self, PollFlags::IN)], None))?;
+        }
+        Ok(())
     }
 
     /// Reads all that has come.

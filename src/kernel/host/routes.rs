@@ -18,6 +18,24 @@ pub struct Neighbour {
     pub address: IpAddr,
 }
 
+/// What a route is looked up by. The source matters to rules such as `ip rule add from ADDRESS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Way {
+    pub to: IpAddr,
+    pub from: Option<IpAddr>,
+}
+
+impl Way {
+    /// One way for each of `sources` that the host could send from to `to`, or else one with no
+    /// source. The kernel tells no route from an address that the host does not hold.
+    pub fn all(interfaces: &Interfaces, sources: &[IpAddr], to: IpAddr) -> Vec<Self> {
+        let held = sources.iter().filter(|from| interfaces.local_addresses().contains(from));
+        let ways = held.filter(|from| from.is_ipv4() == to.is_ipv4());
+        let ways: Vec<_> = ways.map(|&from| Self { to, from: Some(from) }).collect();
+        if ways.is_empty() { vec![Self { to, from: None }] } else { ways }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     /// The destination itself, or a gateway.
@@ -51,16 +69,17 @@ impl fmt::Display for NoRoute {
 }
 
 impl Route {
-    /// Asks the kernel how it would send to `destination`. Nothing is sent.
-    pub fn to(
-        netlink: &Netlink,
-        interfaces: &Interfaces,
-        destination: IpAddr,
-    ) -> Result<Self, NoRoute> {
+    /// Asks the kernel how it would send that way. Nothing is sent.
+    pub fn of(netlink: &Netlink, interfaces: &Interfaces, way: Way) -> Result<Self, NoRoute> {
+        let Way { to: destination, from } = way;
         let mut question = RouteMessage::default();
         question.header.address_family = family(destination);
         question.header.destination_prefix_length = if destination.is_ipv4() { 32 } else { 128 };
         question.attributes.push(RouteAttribute::Destination(destination.into()));
+        if let Some(from) = from {
+            question.header.source_prefix_length = question.header.destination_prefix_length;
+            question.attributes.push(RouteAttribute::Source(from.into()));
+        }
         let answers = netlink.request(Message::GetRoute(question), 0).unwrap_or_default();
         let route =
             find!(answers, Message::NewRoute(route) => route).ok_or(NoRoute::Unreachable)?;
@@ -71,7 +90,7 @@ impl Route {
         let interface =
             find!(attributes, RouteAttribute::Oif(index) => *index).and_then(|i| interfaces.get(i));
         let source = find!(attributes, RouteAttribute::PrefSource(source) => source).and_then(ip);
-        let (Some(interface), Some(source)) = (interface, source) else {
+        let (Some(interface), Some(source)) = (interface, from.or(source)) else {
             return Err(NoRoute::Unreachable);
         };
         if interface.mac.is_none() {

@@ -1,7 +1,10 @@
 //! Lays out and writes the directory, in which packets find their service.
 
 use super::{layout::Layout, space::Space};
-use crate::kernel::{Maps, maps};
+use crate::{
+    config::{Config, Protocol},
+    kernel::{Maps, maps},
+};
 use maglev_packet::{
     Tables,
     service::{Directory, Extras, Flags, Key, Listener, Service, Settings},
@@ -19,6 +22,12 @@ enum Entry {
     Extras(Extras),
 }
 
+impl Entry {
+    fn flags(flags: Flags) -> Self {
+        Self::Settings(Settings { flags, ..Settings::default() })
+    }
+}
+
 /// A directory that has its rows, and is still to be written.
 pub struct Draft {
     directory: Directory,
@@ -29,32 +38,72 @@ pub struct Draft {
 /// The services in the directory that packets use now.
 pub fn read(maps: &Maps) -> impl Iterator<Item = (Listener, Layout)> {
     let directory = Directory::published(maps.head());
-    let services = directory.entries(maps).filter(|entry| entry.listener().protocol != 0);
-    services.map(move |entry| {
+    let is_service =
+        |entry: &Service| entry.listener().protocol != 0 && !entry.flags().has(Flags::HOST);
+    directory.entries(maps).filter(is_service).map(move |entry| {
         let extras = directory.get(maps, &entry.listener().extras_key());
         let extras = extras.map(Service::extras).unwrap_or_default();
-        (entry.listener(), Layout { settings: entry.settings(), extras })
+        let flags = entry.flags().with(Flags::STOPPED, false);
+        (entry.listener(), Layout { settings: Settings { flags, ..entry.settings() }, extras })
+    })
+}
+
+/// Has packets leave all but open flows to the host, until the next directory is published.
+pub fn stop(maps: &Maps) {
+    Directory::published(maps.head()).entries(maps).for_each(|entry| entry.raise(Flags::STOPPED));
+}
+
+/// The addresses that the host holds.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Addresses {
+    pub all: HashSet<IpAddr>,
+    /// Those that it holds only because a service has `announce_address`.
+    pub announced: HashSet<IpAddr>,
+}
+
+/// What the host must still get at an announced address: whatever the config has it listen to.
+fn hosts_listeners(config: &Config, address: IpAddr) -> impl Iterator<Item = Listener> {
+    let services = config.services.iter().map(|service| (service.listen, service.protocol));
+    let services = services.filter(move |(at, _)| at.ip() == address || at.ip().is_unspecified());
+    let admin = config.admin.http.filter(|at| at.ip() == address).map(|at| (at, Protocol::Tcp));
+    services.chain(admin).filter(|(at, _)| at.port() != 0).map(move |(at, protocol)| Listener {
+        address: address.into(),
+        port: at.port(),
+        protocol: protocol as u8,
     })
 }
 
 impl Draft {
-    /// A directory of the `services` that have a table. `local` holds the host's own addresses.
+    /// A directory of the `services` that have a table.
     pub fn new<'a>(
         space: &mut Space,
         services: impl Iterator<Item = (&'a Listener, &'a Layout)>,
-        local: &HashSet<IpAddr>,
+        config: &Config,
+        local: &Addresses,
     ) -> Self {
         let (mut own, mut others) = (Vec::new(), HashMap::new());
         for (listener, layout) in services.filter(|(_, layout)| layout.settings.table.size != 0) {
-            let is_local = local.contains(&listener.address.into());
+            let is_local = local.all.contains(&listener.address.into());
             let flags = layout.settings.flags.with(Flags::LOCAL, is_local);
             own.push((listener.key(), Entry::Settings(Settings { flags, ..layout.settings })));
             if layout.extras != Extras::default() {
                 others.insert(listener.extras_key(), Entry::Extras(layout.extras));
             }
             let flags = Flags::default().with(Flags::LOCAL, is_local);
-            let address = Entry::Settings(Settings { flags, ..Settings::default() });
-            others.insert(Listener::of_address(listener.address).key(), address);
+            others.insert(Listener::of_address(listener.address).key(), Entry::flags(flags));
+        }
+        let taken: HashSet<_> = own.iter().map(|(key, _)| *key).collect();
+        for &address in &local.announced {
+            let flags = Flags::LOCAL.or(Flags::ANNOUNCED);
+            others.insert(Listener::of_address(address.into()).key(), Entry::flags(flags));
+            for listener in hosts_listeners(config, address) {
+                if ![listener, Listener { port: 0, ..listener }]
+                    .iter()
+                    .any(|l| taken.contains(&l.key()))
+                {
+                    others.insert(listener.key(), Entry::flags(Flags::HOST));
+                }
+            }
         }
         // Services choose their rows first, since most packets look for them.
         own.extend(others);

@@ -12,7 +12,8 @@ use maglev_packet::{
     backend::Id,
     chain,
     history::{self, Histories},
-    service::{Extras, Flags, Settings},
+    recent,
+    service::{Earlier, Extras, Flags, Settings},
     table::Table,
     tables::Map,
 };
@@ -29,8 +30,32 @@ pub struct Layout {
 impl Layout {
     /// Every run of rows that it uses.
     pub fn parts(&self) -> impl Iterator<Item = Range<u32>> + use<> {
-        let parts = extents(&self.settings).into_iter().chain([allow_rows(self.extras.allow)]);
+        let Earlier { table, history, .. } = self.extras.earlier;
+        let earlier = extents(&Settings { table, history, ..Settings::default() });
+        let parts = extents(&self.settings).into_iter().chain(earlier);
+        let parts = parts.chain([allow_rows(self.extras.allow)]);
         parts.filter(|rows| !rows.is_empty())
+    }
+
+    /// Keeps the `old` table for handshakes that began by it, if flows have other slots now.
+    /// One that is kept already stays, since every SYN after it was recorded.
+    pub fn keep_earlier(&mut self, old: &Settings, now: u32) {
+        let is_tracked = self.settings.flags.has(Flags::TRACKING);
+        let was_direct = old.table.size != 0 && !old.flags.has(Flags::NAT);
+        let earlier = &mut self.extras.earlier;
+        if !is_tracked || earlier.until <= now {
+            *earlier = Earlier::default();
+        }
+        if is_tracked && was_direct && earlier.until == 0 && !same_slots(old, &self.settings) {
+            let (table, history) = (old.table, old.history);
+            let by_source = old.flags.has(Flags::HASH_ON_SOURCE);
+            *earlier = Earlier { table, history, by_source, until: now + history::WINDOW };
+        }
+        self.settings.flags = self.settings.flags.with(Flags::EARLIER, earlier.until != 0);
+    }
+
+    pub fn has_stale_earlier(&self, now: u32) -> bool {
+        (1..=now).contains(&self.extras.earlier.until)
     }
 
     /// Finds rows for a service's `allow`, unless the list that is there will do.
@@ -97,13 +122,15 @@ pub fn same_slots(old: &Settings, new: &Settings) -> bool {
     old.table.size == new.table.size && by_source(old) == by_source(new)
 }
 
-/// The settings for `service`, with new rows for the parts that differ from `old`.
+/// The settings for `service`, with new rows for the parts that differ from `old`. It `inherits`
+/// if the flow table may hold entries for its traffic that no history accounts for.
 pub fn lay_out(
     maps: &Maps,
     space: &mut Space,
     old: &Settings,
     service: &Service,
     ids: &[Id],
+    inherits: bool,
 ) -> Settings {
     let config = &service.config;
     let v4_sources = config.source_addresses.iter().filter(|source| source.is_ipv4()).count();
@@ -129,11 +156,11 @@ pub fn lay_out(
     if !unchanged {
         new.table = Table::new(size, ids.len(), |rows| space.take(rows));
     }
-    // Only a table that has changed under tracked flows needs a history.
-    if new.flags.has(Flags::TRACKING) && old.table.size != 0 {
+    // A table needs no history until it has changed under flows.
+    if new.flags.has(Flags::TRACKING) || config.has_second_chance() {
         new.history = match old.history {
             start @ 1.. if same_slots(old, &new) => start,
-            _ if unchanged => 0,
+            _ if !inherits && (unchanged || old.table.size == 0) => 0,
             _ => space.take(history_rows),
         };
     }
@@ -155,22 +182,31 @@ pub fn source_addresses(config: &config::Service) -> Vec<Address> {
 
 /// Marks the slots whose flows may no longer be on their owner. This comes before the new table
 /// is published, so that no packet sees a moved slot unmarked.
-pub fn mark_moves(maps: &Maps, old: &Settings, new: &Settings, now: u32) {
+pub fn mark_moves(maps: &Maps, old: &Settings, new: &Settings, inherits: bool, now: u32) {
     let Some(histories) = histories(maps, new) else { return };
-    let idle_timeout = old.idle_timeout.max(new.idle_timeout);
+    let seconds = match new.flags.has(Flags::TRACKING) {
+        true => history::lifetime(old.idle_timeout.max(new.idle_timeout)),
+        false => recent::SPAN + 1,
+    };
     if new.history != old.history {
-        maps::fill(maps.arena(extents(new)[1].clone()), std::iter::repeat(0));
+        clear_history(maps, new);
     }
-    if !same_slots(old, new) {
-        let slots = 0..new.table.size as usize;
-        return slots.for_each(|slot| histories.moving(slot, Id::NONE, now, idle_timeout));
-    }
-    for (slot, (before, after)) in owners(maps, old.table).zip(owners(maps, new.table)).enumerate()
-    {
-        if before != after && before != Id::NONE {
-            histories.moving(slot, before, now, idle_timeout);
+    if same_slots(old, new) && old.table != new.table {
+        let pairs = owners(maps, old.table).zip(owners(maps, new.table));
+        for (slot, (before, after)) in pairs.enumerate() {
+            if before != after && before != Id::NONE {
+                histories.moving(slot, before, now, seconds);
+            }
         }
     }
+    if inherits || !same_slots(old, new) {
+        (0..new.table.size as usize)
+            .for_each(|slot| histories.moving(slot, Id::NONE, now, seconds));
+    }
+}
+
+pub fn clear_history(maps: &Maps, settings: &Settings) {
+    maps::fill(maps.arena(extents(settings)[1].clone()), std::iter::repeat(0));
 }
 
 pub fn histories<'a>(maps: &'a Maps, settings: &Settings) -> Option<Histories<'a>> {

@@ -11,11 +11,15 @@ pub mod roster;
 mod second_chance;
 mod sharing;
 mod space;
+mod usage;
 
+pub use directory::{Addresses, stop};
 pub use sharing::Owners;
+pub use usage::LONGEST_FLOW;
 
 use super::{Maps, census::Census, maps};
 use crate::{
+    config,
     plane::Chains,
     snapshot::{Service, Snapshot},
 };
@@ -27,15 +31,10 @@ use maglev_packet::{
     service::{Directory, Flags, Listener},
     table::Table,
 };
-use roster::Roster;
+use roster::{Member, Roster};
 use second_chance::{SecondChance, Standings};
 use space::Space;
-use std::{
-    collections::{HashMap, HashSet},
-    net::IpAddr,
-    ops::Range,
-    sync::Arc,
-};
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 /// A service as the arena has it.
 #[derive(Clone, Default)]
@@ -47,6 +46,8 @@ struct Installed {
     ids: Arc<[Id]>,
     /// Its table is an earlier run's.
     is_adopted: bool,
+    /// It begins to track flows, and the flow table may hold entries for its traffic already.
+    inherits: bool,
 }
 
 pub struct Store {
@@ -60,7 +61,7 @@ pub struct Store {
 
 /// A change that has its ids and its rows. It holds only until the store next changes.
 pub struct Staged {
-    /// Whether any service gains or loses a backend.
+    /// Whether any service gains or loses a backend, or a source address.
     pub has_other_backends: bool,
     services: HashMap<Listener, Installed>,
     directory: Draft,
@@ -103,19 +104,20 @@ impl Store {
         }
     }
 
-    /// Prepares to serve `snapshot`. `local` holds the host's own addresses.
+    /// Prepares to serve `snapshot`.
     pub fn stage(
         &mut self,
         maps: &Maps,
         snapshot: &Snapshot,
-        local: &HashSet<IpAddr>,
+        local: &Addresses,
     ) -> anyhow::Result<Staged> {
         let (now, mut space, mut services) = (maps.now(), self.space.clone(), HashMap::new());
         for service in &snapshot.services {
             let Some(mode) = roster::mode(service.config.forward) else { continue };
             let listener = roster::listener(&service.config);
             let old = self.services.get(&listener).cloned().unwrap_or_default();
-            let mut new = Installed { service: Some(service.clone()), ..old.clone() };
+            let mut new =
+                Installed { service: Some(service.clone()), inherits: false, ..old.clone() };
             let is_due = self.second_chances.get(&listener).is_some_and(|s| s.is_due(now));
             if is_due || !old.is_of(service) {
                 let enlist = |backend: &crate::snapshot::Backend| {
@@ -131,21 +133,29 @@ impl Store {
                 // A restart while DNS is down must not take that table away either.
                 if !(service.starting || old.is_adopted && service.backends.is_empty()) {
                     new.is_adopted = false;
+                    new.inherits = service.config.uses_flow_table()
+                        && !old.layout.settings.flags.has(Flags::TRACKING)
+                        && self.roster.has_carried_part_of(maps, &listener);
+                    let before = &old.layout.settings;
                     new.layout.settings =
-                        lay_out(maps, &mut space, &old.layout.settings, service, &new.ids);
+                        lay_out(maps, &mut space, before, service, &new.ids, new.inherits);
                 }
                 new.layout.place_allow(maps, &mut space, &service.config);
             }
-            let own = !service.config.source_addresses.iter().any(|source| local.contains(source));
+            new.layout.keep_earlier(&old.layout.settings, now);
+            let own =
+                !service.config.source_addresses.iter().any(|source| local.all.contains(source));
             let own = own && new.layout.settings.sources != 0;
             new.layout.settings.flags = new.layout.settings.flags.with(Flags::OWN_SOURCES, own);
             services.insert(listener, new);
         }
 
         let layouts = services.iter().map(|(listener, installed)| (listener, &installed.layout));
-        let directory = Draft::new(&mut space, layouts, local);
+        let directory = Draft::new(&mut space, layouts, &snapshot.config, local);
         let is_same = |(listener, new): (_, &Installed)| {
-            self.services.get(listener).is_some_and(|old| old.ids == new.ids)
+            self.services
+                .get(listener)
+                .is_some_and(|old| old.ids == new.ids && old.sources() == new.sources())
         };
         let has_other_backends =
             services.len() != self.services.len() || !services.iter().all(is_same);
@@ -156,52 +166,55 @@ impl Store {
     pub fn publish(&mut self, maps: &Maps, staged: Staged) {
         let Staged { services, directory, space, now, .. } = staged;
         let mut old = std::mem::replace(&mut self.services, services);
+        let mut changed = Vec::new();
         for (listener, new) in &self.services {
             let old = old.remove(listener).unwrap_or_default();
             let service = new.service.as_ref().expect("it was staged from one");
             if !old.is_of(service) {
-                self.roster.follow(maps, listener, Some((service, &new.ids)), now);
+                self.roster.follow(maps, listener, service, &new.ids, now);
+                changed.push(*listener);
             }
-            let [table, _, sources, _] = extents(&new.layout.settings);
-            if new.layout.settings.sources != old.layout.settings.sources {
+            let (before, after) = (&old.layout.settings, &new.layout.settings);
+            let [table, _, sources, _] = extents(after);
+            if after.sources != before.sources {
                 let addresses = source_addresses(&service.config).into_iter();
                 maps::fill(maps.arena(sources), addresses.flat_map(|a| [a.high, a.low]));
             }
-            if new.layout.settings.chains == 0 {
-                self.second_chances.remove(listener);
-            }
-            if new.layout.settings.table != old.layout.settings.table
-                && new.layout.settings.chains != 0
-            {
-                if !same_slots(&old.layout.settings, &new.layout.settings) {
-                    if old.layout.settings.chains != 0 {
-                        let name = &service.config.name;
-                        tracing::warn!("service {name:?} has new slots, so open flows may break");
-                    }
-                    self.second_chances.insert(*listener, SecondChance::default());
-                }
-                let standings = Standings::new(maps, &self.roster, listener, service, &new.ids);
-                let state = self.second_chances.entry(*listener);
-                let state =
-                    state.or_insert_with(|| SecondChance::adopt(maps, &old.layout.settings));
-                state.write(maps, &standings, new, service, now);
-            } else if new.layout.settings.table != old.layout.settings.table {
-                new.layout.settings.table.write(maps.arena(table), &new.ids, service.slots());
-                mark_moves(maps, &old.layout.settings, &new.layout.settings, now);
-            }
             if new.layout.extras.allow != old.layout.extras.allow {
                 new.layout.write_allow(maps, &service.config);
+            }
+            if after.chains == 0 || !same_slots(before, after) {
+                self.second_chances.remove(listener);
+            }
+            if after.table != before.table && after.chains != 0 {
+                let standings = Standings::new(&self.roster, listener, service, &new.ids);
+                let adopt = || match same_slots(before, after) {
+                    true => SecondChance::adopt(maps, before),
+                    false => SecondChance::default(),
+                };
+                let state = self.second_chances.entry(*listener).or_insert_with(adopt);
+                state.write(maps, &standings, new, service, now);
+            } else if after.table != before.table {
+                after.table.write(maps.arena(table), &new.ids, service.slots());
+            }
+            if after.table != before.table || new.inherits {
+                mark_moves(maps, before, after, new.inherits, now);
             }
             let is_kept = |rows: &Range<u32>| new.layout.parts().any(|kept| kept == *rows);
             self.retired.extend(old.layout.parts().filter(|rows| !is_kept(rows)));
         }
         for (listener, removed) in old {
-            self.roster.follow(maps, &listener, None, now);
+            let goes_on = self.services.keys().any(|other| roster::overlap(other, &listener));
+            self.roster.retire(&listener, goes_on, now);
+            changed.push(listener);
             self.second_chances.remove(&listener);
             self.retired.extend(removed.layout.parts());
         }
 
         self.retired.push(directory.publish(maps));
+        maps.head().set_pauses_at(None);
+        // Only now, or the old table would send new flows to a backend that ends them.
+        changed.iter().for_each(|listener| self.roster.evict(maps, listener));
         self.retired.retain(|rows| !rows.is_empty());
         self.space = space;
     }
@@ -219,6 +232,7 @@ impl Store {
     /// Whether the same snapshot should be published again, since time has passed.
     pub fn is_due(&self, now: u32) -> bool {
         self.second_chances.values().any(|second_chance| second_chance.is_due(now))
+            || self.services.values().any(|installed| installed.layout.has_stale_earlier(now))
     }
 
     /// Frees the ids that nothing refers to.
@@ -226,6 +240,7 @@ impl Store {
         let slots = self.second_chances.values().flat_map(|second_chance| &second_chance.slots);
         let mut in_chains = vec![false; Id::COUNT as usize];
         slots.flat_map(|slot| slot.earlier()).for_each(|id| in_chains[usize::from(id.0)] = true);
+        maps.head().set_swept_at(census.began);
         self.roster.collect(maps, census, |id, member| {
             let adopted = self.services.get(&member.identity.service).is_some_and(|i| i.is_adopted);
             adopted || in_chains[usize::from(id.0)]
@@ -250,20 +265,24 @@ impl Store {
         }
     }
 
-    /// Every backend that a service has now.
-    pub fn backends(&self) -> impl Iterator<Item = (&Arc<Service>, &crate::snapshot::Backend, Id)> {
-        let services = self.services.values().filter_map(|i| Some((i.service.as_ref()?, &i.ids)));
-        services.flat_map(|(service, ids)| {
-            service
-                .backends
-                .iter()
-                .zip(ids.iter())
-                .map(move |(backend, &id)| (service, backend, id))
+    /// Every backend that has an id, with its service's config if that is still served. Removed
+    /// ones come first.
+    pub fn backends(&self) -> impl Iterator<Item = (Id, &Member, Option<&config::Service>)> {
+        let members =
+            |removed| self.roster.members().filter(move |(_, m)| m.retired.is_some() == removed);
+        members(true).chain(members(false)).map(|(id, member)| {
+            let service =
+                self.services.get(&member.identity.service).and_then(|i| i.service.as_ref());
+            (id, member, service.map(|service| &*service.config))
         })
     }
 }
 
 impl Installed {
+    fn sources(&self) -> Option<&[std::net::IpAddr]> {
+        self.service.as_ref().map(|service| &service.config.source_addresses[..])
+    }
+
     fn is_of(&self, service: &Arc<Service>) -> bool {
         self.service.as_ref().is_some_and(|own| Arc::ptr_eq(own, service))
     }

@@ -19,9 +19,11 @@ pub enum Standing {
     Serving,
     /// Draining, or a backup.
     Resting,
-    /// Nobody checks it any more.
     Removed,
+    /// Its check fails, but its host answers.
     Down,
+    /// Its host does not answer at all.
+    Silent,
     /// It has no flows left to find.
     Gone,
 }
@@ -34,7 +36,7 @@ pub struct Slot {
     /// Who will own it once every balancer has had time to learn that.
     coming: Id,
     /// The next owner that packets name.
-    named: Id,
+    pub named: Id,
     /// It moves at the next settling, not at the one after.
     ripe: bool,
 }

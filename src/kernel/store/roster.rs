@@ -1,7 +1,7 @@
 //! Which backend each id stands for, and when an id may be used again.
 
 use crate::{
-    config::{Forward, Name},
+    config::{Forward, Keyword, Name},
     kernel::{Maps, census::Census},
     plane::Counters,
     snapshot::Service,
@@ -29,6 +29,8 @@ pub struct Member {
     pub name: Name,
     /// When it left the snapshot.
     pub retired: Option<u32>,
+    /// Which flows it keeps. Its record says so once the table that goes with that is published.
+    pub keeps: Keeps,
 }
 
 impl Member {
@@ -36,7 +38,12 @@ impl Member {
         SocketAddr::new(self.identity.address.into(), self.identity.port)
     }
 
-    fn is_udp(&self) -> bool {
+    pub fn forward(&self) -> Forward {
+        let is_ours = |forward: &Forward| mode(*forward) == Some(self.identity.mode);
+        Forward::WORDS.iter().map(|&(_, forward)| forward).find(is_ours).expect("each has a mode")
+    }
+
+    pub fn is_udp(&self) -> bool {
         self.identity.service.protocol == Protocol::Udp as u8
     }
 }
@@ -52,6 +59,8 @@ pub struct Roster {
     ledgers: HashMap<Listener, Id>,
     /// Whether NAT starts each backend's source ports at a random one.
     pub random_ports: bool,
+    /// A backend under NAT has been evicted, and its connections are still to be reset.
+    pub has_connections_to_end: bool,
 }
 
 impl Roster {
@@ -63,15 +72,16 @@ impl Roster {
                 Some(Identity { service, address, .. }) if address == Address::default() => {
                     roster.ledgers.insert(service, id);
                 }
-                Some(identity) => roster.insert(id, identity, now),
+                Some(identity) => roster.insert(maps, id, identity, now),
                 None => {}
             }
         }
         roster
     }
 
-    fn insert(&mut self, id: Id, identity: Identity, now: u32) {
-        let mut member = Member { identity, name: Name::default(), retired: Some(now) };
+    fn insert(&mut self, maps: &Maps, id: Id, identity: Identity, now: u32) {
+        let keeps = maps.backend(id).keeps();
+        let mut member = Member { identity, name: Name::default(), retired: Some(now), keeps };
         member.name = member.address().to_string().into();
         self.members.insert(id, member);
         self.ids.entry(identity.service).or_default().insert(identity, id);
@@ -97,54 +107,78 @@ impl Roster {
         maps.backend(id).assign(&identity);
         // After a reboot, a backend may still be sending to the ports that were given out first.
         maps.backend(id).set_first_port(if self.random_ports { fastrand::u16(..) } else { 0 });
-        self.insert(id, identity, now);
+        self.insert(maps, id, identity, now);
         Ok(id)
     }
 
-    /// Brings the records of a service's backends, present (`ids`) and past, up to date.
+    /// Brings a service's backends, present (`ids`) and past, up to date, short of ending flows.
     pub fn follow(
         &mut self,
         maps: &Maps,
         listener: &Listener,
-        service: Option<(&Service, &[Id])>,
+        service: &Service,
+        ids: &[Id],
         now: u32,
     ) {
-        let present: HashMap<_, _> =
-            service.iter().flat_map(|(service, ids)| ids.iter().zip(&service.backends)).collect();
+        let present: HashMap<_, _> = ids.iter().zip(&service.backends).collect();
         for id in self.ids.get(listener).into_iter().flat_map(HashMap::values) {
             let member = self.members.get_mut(id).expect("both maps hold every id");
             let (record, backend) = (maps.backend(*id), present.get(id));
             member.retired = if backend.is_some() { None } else { member.retired.or(Some(now)) };
-            let Some((service, _)) = service else { continue };
             if let Some(backend) = backend {
                 member.name = backend.name.clone();
             }
             // The snapshot forgets a removed backend's eviction in time; the record does not.
             let evicted = service.evicts(member.address());
-            let keeps = match backend {
+            member.keeps = match backend {
                 _ if evicted && member.is_udp() => Keeps::Connections,
                 _ if evicted => Keeps::Nothing,
                 Some(backend) if backend.serving || !backend.down => Keeps::All,
-                None if member.is_udp() || record.keeps() == Keeps::Nothing => record.keeps(),
+                None if member.is_udp() || member.keeps == Keeps::Nothing => member.keeps,
                 _ => Keeps::Connections,
             };
-            record.set_keeps(keeps);
+            record.set_keeps(member.keeps.min(record.keeps()));
+            record.set_silent(service.is_silent(member.address()));
             record.set_idle_timeout(service.config.idle_timeout.as_secs() as u32);
         }
     }
 
-    /// Frees the ids that nothing can refer to any more, and that are not `held`.
-    pub fn collect(&mut self, maps: &Maps, census: &Census, held: impl Fn(Id, &Member) -> bool) {
-        let rested =
-            |member: &Member, time| member.retired.is_some_and(|at| at + time < census.began);
-        for (&id, member) in self.members.iter().filter(|(_, member)| member.is_udp()) {
-            // Nobody checks a removed backend, so a steady stream must not stay on it for ever.
-            if rested(member, maps.backend(id).idle_timeout()) {
-                maps.backend(id).set_keeps(Keeps::Connections);
+    /// Notes that a service is gone. Its flows end, unless its traffic `goes_on` under another.
+    pub fn retire(&mut self, listener: &Listener, goes_on: bool, now: u32) {
+        for id in self.ids.get(listener).into_iter().flat_map(HashMap::values) {
+            let member = self.members.get_mut(id).expect("both maps hold every id");
+            member.retired.get_or_insert(now);
+            if !goes_on {
+                member.keeps = if member.is_udp() { Keeps::Connections } else { Keeps::Nothing };
             }
         }
+    }
+
+    /// Ends the flows that a service's backends no longer keep.
+    pub fn evict(&mut self, maps: &Maps, listener: &Listener) {
+        let mut ends_connections = false;
+        for (id, member) in self.of(listener).filter(|(id, m)| m.keeps != maps.backend(*id).keeps())
+        {
+            maps.backend(id).set_keeps(member.keeps);
+            ends_connections |= member.keeps == Keeps::Nothing && member.identity.mode == Mode::Nat;
+        }
+        self.has_connections_to_end |= ends_connections;
+    }
+
+    /// Whether any backend has been sent a packet that `listener` would take.
+    pub fn has_carried_part_of(&self, maps: &Maps, listener: &Listener) -> bool {
+        let mut others = self.ids.keys().filter(|other| overlap(other, listener));
+        others.any(|other| {
+            let ids = self.of(other).map(|(id, _)| id).chain(self.ledgers.get(other).copied());
+            ids.into_iter().any(|id| Counter::Backend(id, Traffic::PacketsIn).total(maps) > 0)
+        })
+    }
+
+    /// Frees the ids that nothing can refer to any more, and that are not `held`.
+    pub fn collect(&mut self, maps: &Maps, census: &Census, held: impl Fn(Id, &Member) -> bool) {
         let is_free = |&id: &Id, member: &mut Member| {
-            rested(member, QUARANTINE) && !census.refers_to(id) && !held(id, member)
+            let has_rested = member.retired.is_some_and(|at| at + QUARANTINE < census.began);
+            has_rested && !census.refers_to(id) && !held(id, member)
         };
         for (id, Member { identity, .. }) in self.members.extract_if(.., is_free) {
             let ledger = *self.ledgers.entry(identity.service).or_insert(id);
@@ -186,8 +220,17 @@ fn all_ids() -> impl Iterator<Item = Id> {
 }
 
 pub fn listener(service: &crate::config::Service) -> Listener {
-    let (listen, protocol) = (service.listen, service.protocol as u8);
-    Listener { address: listen.ip().into(), port: listen.port(), protocol }
+    listener_at(service.listen, service.protocol)
+}
+
+pub fn listener_at(listen: SocketAddr, protocol: Protocol) -> Listener {
+    Listener { address: listen.ip().into(), port: listen.port(), protocol: protocol as u8 }
+}
+
+/// Whether some packets could belong to either.
+pub fn overlap(a: &Listener, b: &Listener) -> bool {
+    (a.address, a.protocol) == (b.address, b.protocol)
+        && (a.port == b.port || a.port == 0 || b.port == 0)
 }
 
 pub fn mode(forward: Forward) -> Option<Mode> {

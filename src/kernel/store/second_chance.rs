@@ -39,7 +39,14 @@ impl SecondChance {
             let mut slot = Slot::default();
             slot.owner = settings.table.owner(maps, index);
             if settings.chains != 0 {
-                slot.remember(Chain::of(maps, settings.chains, index).ids(), |_| Standing::Resting);
+                let chain = Chain::of(maps, settings.chains, index);
+                let mut ids: Vec<_> = chain.ids().collect();
+                let doubtful = ids.split_off(ids.len().saturating_sub(chain.doubtful()));
+                let next = if chain.names_next() { ids.pop() } else { None };
+                // The chain does not say how recent the doubtful ones are. As the latest, they are
+                // the last to be forgotten.
+                slot.remember(doubtful.into_iter().chain(ids), |_| Standing::Resting);
+                slot.named = next.unwrap_or_default();
             }
             slot
         };
@@ -84,7 +91,8 @@ impl SecondChance {
                 ids.first().copied().filter(|_| slot.owner == Id::NONE).unwrap_or(slot.owner);
             ids.retain(|&id| maps.backend(id).family() == maps.backend(first).family());
             let doubtful = ids.iter().filter(|&&id| standing(id) > Standing::Resting).count();
-            maps::fill(place, chain::pack(slot.owner, &ids, doubtful));
+            let names_next = ids.contains(&slot.named) && slot.earlier().all(|id| id != slot.named);
+            maps::fill(place, chain::pack(slot.owner, &ids, doubtful, names_next));
         }
         // A slot's owner serves, so it is among the service's backends, or nobody has any slot.
         let places: HashMap<_, u16> = new.ids.iter().copied().zip(0..).collect();
@@ -114,28 +122,18 @@ impl SecondChance {
 pub struct Standings(Vec<Standing>);
 
 impl Standings {
-    pub fn new(
-        maps: &Maps,
-        roster: &Roster,
-        listener: &Listener,
-        service: &Service,
-        ids: &[Id],
-    ) -> Self {
+    pub fn new(roster: &Roster, listener: &Listener, service: &Service, ids: &[Id]) -> Self {
         let mut all = vec![Standing::Gone; Id::COUNT as usize];
-        for (id, _) in roster.of(listener) {
-            all[usize::from(id.0)] = Standing::Removed;
-        }
-        for (id, backend) in ids.iter().zip(&service.backends) {
-            all[usize::from(id.0)] = match backend {
-                _ if backend.serving => Standing::Serving,
-                _ if backend.down => Standing::Down,
-                _ => Standing::Resting,
+        let listed: HashMap<_, _> = ids.iter().zip(&service.backends).collect();
+        for (id, member) in roster.of(listener) {
+            all[usize::from(id.0)] = match listed.get(&id) {
+                _ if member.keeps == Keeps::Nothing => Standing::Gone,
+                Some(backend) if backend.serving => Standing::Serving,
+                _ if service.is_silent(member.address()) => Standing::Silent,
+                Some(backend) if backend.down => Standing::Down,
+                Some(_) => Standing::Resting,
+                None => Standing::Removed,
             };
-        }
-        for (id, _) in
-            roster.of(listener).filter(|(id, _)| maps.backend(*id).keeps() == Keeps::Nothing)
-        {
-            all[usize::from(id.0)] = Standing::Gone;
         }
         Self(all)
     }

@@ -89,7 +89,7 @@ impl Store {
         };
         let ids: Vec<_> =
             theirs.backends.iter().zip(named).map(enlist).collect::<Result<_, _>>()?;
-        let standings = Standings::new(maps, &self.roster, &listener, current, &installed.ids);
+        let standings = Standings::new(&self.roster, &listener, current, &installed.ids);
         for (slot, owners) in state.slots.iter_mut().zip(&theirs.slots) {
             let owners = owners.iter().map(|&index| ids[usize::from(index)]);
             state.overflows += u64::from(slot.remember(owners, |id| standings.of(id)));

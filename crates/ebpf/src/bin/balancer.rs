@@ -16,7 +16,7 @@ use aya_ebpf::maps::ProgramArray;
 use aya_ebpf::programs::{TcContext, XdpContext};
 use maglev_ebpf::{ScratchMap, Skb, Xdp};
 use maglev_packet::tables::{JIFFY_SHIFT, Map, Row};
-use maglev_packet::{Scratch, Tables, Verdict, balance, first_stage, probe, second_stage};
+use maglev_packet::{Scratch, Tables, Verdict, balance, first_stage, opaque, probe, second_stage};
 
 #[xdp(frags)]
 pub fn maglev_xdp(context: XdpContext) -> u32 {
@@ -103,7 +103,7 @@ arrays! {
     Backends: MAGLEV_BACKENDS,
     Counters: MAGLEV_COUNTERS,
     Flows: MAGLEV_FLOWS,
-    Syns: MAGLEV_SYNS,
+    Recent: MAGLEV_SYNS,
     Fragments: MAGLEV_FRAGS,
     Probes: MAGLEV_PROBES,
     Sessions: MAGLEV_SESSIONS,
@@ -117,6 +117,8 @@ impl Tables for Maps {
             core::hint::cold_path();
             return None;
         };
+        // Otherwise the optimiser may add an offset before the test, which the verifier refuses.
+        let row = if map == Map::Arena { opaque(row as usize) as *const u64 } else { row };
         // SAFETY: the row has that many aligned words, lives as long as the program, and is only
         // ever accessed atomically.
         Some(unsafe { &*row.cast() })

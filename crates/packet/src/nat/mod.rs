@@ -6,6 +6,7 @@
 
 mod index;
 mod ports;
+mod reset;
 mod session;
 mod tcp;
 mod udp;
@@ -13,6 +14,7 @@ mod udp;
 pub use index::rows_for as index_rows_for;
 pub use ports::FIRST_PORT;
 pub(crate) use ports::Search;
+pub use reset::{Reset, end};
 pub use session::{Phase, Session, Side, State};
 
 use crate::backend::{Backend, Hop, Id, Keeps, Macs};
@@ -22,7 +24,7 @@ use crate::counters::{self, Counter, Traffic};
 use crate::parse::{Kind, Packet};
 use crate::service::Flags;
 use crate::tables::{Root, Word};
-use crate::wire::{Field, Header, ethernet, ipv4};
+use crate::wire::{Field, Header, ethernet, icmp, ipv4};
 use crate::{Family, Frame, Reason, Tables, Tuple, Verdict, allow, fragments, rewrite};
 
 /// Finds or opens the session of a packet for a NAT service.
@@ -36,33 +38,34 @@ pub(crate) fn from_client<F: Frame>(
     let packet = flow.packet;
     let mut row = index::find(tables, flow.root, &packet.tuple, flow.key);
     if packet.kind == Kind::Error {
-        return if row == index::NONE { Target::Host } else { Target::FromClient(row) };
+        return if row == index::NONE { Target::HOST } else { Target::session(Side::Client, row) };
     }
     if row != index::NONE && is_superseded(tables, packet, row) {
         row = index::NONE;
     }
     if F::IS_XDP && !knows_way_back(frame, tables, row) {
-        return Target::Host;
+        return Target::HOST;
     }
     if row == index::NONE && !F::IS_XDP {
         let is_stray = packet.tuple.is_tcp() && !packet.is_syn();
         // The host may have the connection, from the proxy. If not, it sends the reset.
-        if is_stray && flow.service.flags().has(Flags::LOCAL) {
-            return Target::Host;
+        let flags = flow.service.flags();
+        if is_stray && flags.has(Flags::LOCAL) || flags.has(Flags::STOPPED) {
+            return Target::HOST;
         }
         if !allow::allows(tables, flow.service, &packet.tuple.source) {
-            return Target::Refuse(Reason::NotAllowed);
+            return Target::refuse(Reason::NotAllowed);
         }
         if is_stray {
-            return Target::Refuse(Reason::UnknownFlow);
+            return Target::refuse(Reason::UnknownFlow);
         }
         let id = flow.slot_apart(tables).owner;
         if let Some(reason) = obstacle(tables, id) {
-            return Target::Refuse(reason);
+            return Target::refuse(reason);
         }
         row = ports::open(frame, tables, flow, id, search);
         if row == index::NONE {
-            return Target::Refuse(Reason::NoSourcePort);
+            return Target::refuse(Reason::NoSourcePort);
         }
         Counter::Backend(id, Traffic::Flows).add_one(tables);
     } else {
@@ -71,7 +74,7 @@ pub(crate) fn from_client<F: Frame>(
     if !F::IS_XDP {
         learn_way_back(frame, tables, row);
     }
-    Target::FromClient(row)
+    Target::session(Side::Client, row)
 }
 
 /// Finds the session, if any, that a packet for no service is a reply in.
@@ -82,20 +85,33 @@ pub(crate) fn from_backend(
     packet: &Packet,
 ) -> Target {
     let Some(root) = tables.root().filter(|root| root.sizes().sessions != 0) else {
-        return Target::Host;
+        return Target::HOST;
     };
     let row = session::row_of(root, packet.tuple.key(root.secret(), packet.family));
     if !session::carries(tables, row, Side::Backend, &packet.tuple) {
-        return Target::Host;
+        return Target::HOST;
     }
-    if packet.kind != Kind::Error {
+    if packet.kind == Kind::Error {
+        blame(frame, tables, packet, row);
+    } else {
         advance(frame, tables, packet, row, Side::Backend);
     }
     let is_closed = Session::get(tables, row).is_none_or(|s| s.state().phase() == Phase::Closed);
     if is_closed && !packet.tuple.is_tcp() {
-        return Target::Refuse(Reason::UnknownFlow);
+        return Target::refuse(Reason::UnknownFlow);
     }
-    Target::FromBackend(row)
+    Target::session(Side::Backend, row)
+}
+
+/// Counts an ICMP error against a session's backend, if it says that nothing gets there.
+#[inline(never)]
+fn blame(frame: &mut impl Frame, tables: &impl Tables, packet: &Packet, row: u32) -> Option<()> {
+    const TOO_BIG: u16 = 0x0304;
+    let kind = frame.bytes::<{ icmp::LEN }>(packet.transport as usize)?.get(icmp::TYPE_AND_CODE);
+    if kind >> 8 == packet.family.pick(3, 1) && kind != TOO_BIG {
+        Backend::get(tables, Session::get(tables, row)?.state().backend())?.count_unreachable();
+    }
+    Some(())
 }
 
 /// Why no session can be opened on a backend.

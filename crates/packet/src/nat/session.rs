@@ -7,9 +7,8 @@ use crate::hash::spread;
 use crate::tables::{Bits, Map, Root, Row, Word, slack};
 use crate::{Address, Tables, Tuple};
 
-/// Timeouts in seconds. The first two are capped by the idle timeout.
+/// Timeouts in seconds. The first is capped by the idle timeout.
 const OPENING_TIMEOUT: u32 = 30;
-const CLOSING_TIMEOUT: u32 = 300;
 /// As long as Linux stays in TIME_WAIT.
 const CLOSED_TIMEOUT: u32 = 60;
 
@@ -43,8 +42,7 @@ impl Phase {
     pub(super) fn timeout(self, idle_timeout: u32) -> u32 {
         match self {
             Self::Opening => idle_timeout.min(OPENING_TIMEOUT),
-            Self::Established => idle_timeout,
-            Self::Closing => idle_timeout.min(CLOSING_TIMEOUT),
+            Self::Established | Self::Closing => idle_timeout,
             Self::Closed => CLOSED_TIMEOUT,
         }
     }

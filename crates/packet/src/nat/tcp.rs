@@ -1,7 +1,8 @@
 //! Follows a TCP connection from both sides, far enough to know when its port is free.
 //!
-//! A FIN or a reset counts only once it agrees with what the *other* side has acknowledged.
-//! Someone who forges packets from one side cannot move that.
+//! A FIN or a reset counts only once it agrees with what the *other* side has acknowledged, or
+//! with the data that has followed on from there. Someone who forges packets from one side cannot
+//! move either.
 
 use super::session::{Phase, Session, Side};
 use crate::access::{opaque, steps};
@@ -10,11 +11,16 @@ use crate::tables::{Bits, HIGH, LOW, Word};
 use crate::wire::{Field, Header, Sum, tcp};
 use crate::{Change, Frame};
 
-/// How far past the last acknowledgement a sequence number is taken to be in the window.
+/// How far past the data that is known a sequence number is taken to be in the window.
 const WINDOW: u32 = 1 << 16;
+/// The same while data is on its way, when loss and reordering leave gaps. A connection that is
+/// busy soon shows that a forged reset was not meant.
+const BUSY_WINDOW: u32 = 1 << 23;
+/// The most data that can be on its way (RFC 7323 2.3).
+const MAX_IN_FLIGHT: u32 = 1 << 30;
 
-// A side's word: the last number that it acknowledged, and the number after its SYN, its FIN or
-// its reset, whichever came last.
+// A side's word: the last number that it acknowledged, and the number after the furthest data
+// that it sent, or after its FIN or its reset.
 const ACKNOWLEDGED: Bits = LOW;
 const END: Bits = HIGH;
 
@@ -24,6 +30,8 @@ const ANSWERED: u64 = 1;
 const SENT_FIN: u64 = 2;
 const SENT_RESET: u64 = 4;
 const FINISHED: u64 = 8;
+/// Its FIN or its reset lay outside the window, so its end may be forged.
+const STRAYED: u64 = 16;
 const HAS_TIMESTAMP: u64 = 1 << 16;
 /// The backend closed first, so it is the one in TIME_WAIT.
 const BACKEND_WAITS: u64 = 1 << 17;
@@ -83,8 +91,16 @@ pub fn observe(
             Side::Client if answered && is_near(END.of(other), ACKNOWLEDGED.of(own)) => {}
             _ => return phase,
         }
-    } else if !packet.has(tcp::FIN | tcp::RST) && before & !flag(Side::Backend, ANSWERED) == 0 {
-        return phase;
+    } else if !packet.has(tcp::FIN | tcp::RST) {
+        let (start, known) = (ACKNOWLEDGED.of(other) as u32, in_flight(own, other, before, side));
+        let has_ended = before & flag(side, SENT_FIN | SENT_RESET) != 0;
+        let reach = packet.sequence_end().wrapping_sub(start);
+        if !has_ended && packet.sequence.wrapping_sub(start) < window(known) && reach > known {
+            session.progress(side).set(END.replace(own, packet.sequence_end()));
+        }
+        if before & !flag(Side::Backend, ANSWERED) == 0 {
+            return phase;
+        }
     }
     conclude(frame, session, packet, side, phase == Phase::Closed)
 }
@@ -101,10 +117,21 @@ fn conclude(
     let (mut own, other) = (session.progress(side).get(), session.progress(side.other()).get());
     let before = session.notes().get();
     let has = |notes: u64, side, flags| notes & flag(side, flags) != 0;
+    let has_data = packet.length != packet.headers_len();
+    let behind = (END.of(own) as u32).wrapping_sub(packet.sequence_end());
+    // The reset has overtaken this data.
+    if closed && has(before, side, SENT_RESET) && has_data && behind < BUSY_WINDOW {
+        return Phase::Closed;
+    }
     // A side that goes on talking did not mean its reset.
     let mut notes = before & !flag(side, SENT_RESET);
     if has(notes, side.other(), SENT_FIN) && ACKNOWLEDGED.of(own) == END.of(other) {
         notes |= flag(side.other(), FINISHED);
+    }
+    let ahead = packet.sequence.wrapping_sub(ACKNOWLEDGED.of(other) as u32);
+    let fits = ahead < window(in_flight(own, other, before, side));
+    if packet.has(tcp::FIN | tcp::RST) {
+        notes = notes & !flag(side, STRAYED) | if fits { 0 } else { flag(side, STRAYED) };
     }
     if packet.has(tcp::RST) {
         own = END.replace(own, packet.sequence);
@@ -128,7 +155,7 @@ fn conclude(
         session.notes().set(notes);
     }
 
-    let reset = has(notes, side, SENT_RESET) && is_near(ACKNOWLEDGED.of(other), END.of(own))
+    let reset = packet.has(tcp::RST) && fits
         || has(notes, side.other(), SENT_RESET) && is_near(ACKNOWLEDGED.of(own), END.of(other));
     // Only the side that seemed to reset can show that it is still there.
     let revived = has(before, side, SENT_RESET) && !packet.has(tcp::RST);
@@ -138,6 +165,41 @@ fn conclude(
         (false, false) => Phase::Established,
         _ => Phase::Closing,
     }
+}
+
+/// How far the data of `side`, whose word is `own`, is known to reach beyond what was acknowledged.
+#[inline(always)]
+fn in_flight(own: u64, other: u64, notes: u64, side: Side) -> u32 {
+    let ahead = (END.of(own) as u32).wrapping_sub(ACKNOWLEDGED.of(other) as u32);
+    if ahead < MAX_IN_FLIGHT && notes & flag(side, STRAYED) == 0 { ahead } else { 0 }
+}
+
+/// How far beyond the last acknowledgement a packet may start, with so much data on its way.
+#[inline(always)]
+fn window(in_flight: u32) -> u32 {
+    if in_flight == 0 { WINDOW } else { in_flight + BUSY_WINDOW }
+}
+
+/// The sequence number, acknowledgement and flags that the next packet from `side` may have. It
+/// may or may not have received the data that it has not acknowledged, and takes only a reset with
+/// exactly the right number (RFC 5961 3.2).
+pub fn next_packets(
+    session: Session,
+    side: Side,
+    phase: Phase,
+) -> impl Iterator<Item = (u32, u32, u8)> {
+    let (own, other) = (session.progress(side).get(), session.progress(side.other()).get());
+    let (seen, syn) =
+        (ACKNOWLEDGED.of(own) as u32, END.of(session.progress(Side::Client).get()) as u32);
+    let more = in_flight(other, own, session.notes().get(), side.other());
+    let packets = match (phase, side) {
+        (Phase::Opening, Side::Client) => [Some((syn, 0, tcp::SYN)), None],
+        (Phase::Opening, Side::Backend) => [Some((0, syn.wrapping_add(1), tcp::ACK)), None],
+        _ => {
+            [Some((0, seen, tcp::ACK)), (more > 0).then(|| (0, seen.wrapping_add(more), tcp::ACK))]
+        }
+    };
+    packets.into_iter().flatten()
 }
 
 /// Whether `number` is `start` or a little after it.

@@ -1,0 +1,89 @@
+//! What flows the store holds: for judging a change, and after a time with no daemon.
+
+use super::{Store, layout, roster};
+use crate::{
+    config::{
+        Forward, HashOn, Protocol,
+        affinity::{Affinity, Serving, Slots, Usage},
+    },
+    kernel::{Maps, census::Census, maps},
+};
+use maglev_packet::{
+    Tables,
+    flows::{self, Overdue},
+    service::{Flags, Listener, Settings},
+    tables::Map,
+};
+use std::net::SocketAddr;
+
+/// In seconds: beyond the longest idle timeout.
+pub const LONGEST_FLOW: u32 = 25 * 3600;
+
+impl Store {
+    /// The services that packets find now, as their flows know them.
+    pub fn serving(&self) -> Vec<Serving> {
+        let services = self.services.iter().filter(|(_, i)| i.layout.settings.table.size != 0);
+        let serving = |(listener, installed): (&Listener, &super::Installed)| {
+            let Settings { flags, table, chains, .. } = installed.layout.settings;
+            let by_source = flags.has(Flags::HASH_ON_SOURCE);
+            let hash_on = if by_source { HashOn::Source } else { HashOn::FiveTuple };
+            let slots = Slots { count: table.size, hash_on };
+            let affinity = match chains {
+                1.. => Affinity::Chain(slots),
+                _ if flags.has(Flags::NAT) => Affinity::Session,
+                _ if flags.has(Flags::TRACKING) => Affinity::Entry(slots),
+                _ => Affinity::Slot,
+            };
+            let modes = self.roster.of(listener).map(|(_, member)| member.forward());
+            let mut modes = modes.filter(|mode| (*mode == Forward::Nat) == flags.has(Flags::NAT));
+            let is_tcp = listener.protocol == Protocol::Tcp as u8;
+            Serving {
+                listen: SocketAddr::new(listener.address.into(), listener.port),
+                protocol: if is_tcp { Protocol::Tcp } else { Protocol::Udp },
+                forward: modes.next().unwrap_or(Forward::Nat),
+                affinity,
+            }
+        };
+        services.map(serving).collect()
+    }
+
+    /// Where flows are not counted, a service that has carried a packet may have some.
+    pub fn usage(&self, maps: &Maps, census: &Census, service: &Serving) -> Usage {
+        let listener = roster::listener_at(service.listen, service.protocol);
+        let Some(installed) = self.services.get(&listener) else { return Usage::Idle };
+        let (settings, now) = (&installed.layout.settings, maps.now());
+        let has_flows = if settings.flags.has(Flags::NAT.or(Flags::TRACKING)) {
+            self.roster.of(&listener).any(|(id, _)| census.live(maps, id) > 0)
+        } else {
+            let has_lapsed =
+                maps.head().pauses_at().is_some_and(|at| at + settings.idle_timeout < now);
+            !has_lapsed && self.roster.has_carried_part_of(maps, &listener)
+        };
+        let has_moved = layout::histories(maps, settings).is_some_and(|all| all.any_is_marked(now));
+        match (has_flows, has_moved) {
+            (false, _) => Usage::Idle,
+            (true, false) => Usage::OnTheirSlots,
+            (true, true) => Usage::InUse,
+        }
+    }
+
+    /// Clears what expired while no daemon swept, and would seem alive since its time has wrapped.
+    /// If the kernel `was_forwarding` meanwhile, some flows are alive.
+    pub fn catch_up(&self, maps: &Maps, was_forwarding: bool) {
+        let (swept_at, now) = (maps.head().swept_at(), maps.now());
+        if swept_at != 0 && now - swept_at > LONGEST_FLOW {
+            if was_forwarding {
+                flows::sweep(maps, maps.words(Map::Flows), Overdue::Clear, |_, _| {});
+            } else {
+                maps::fill(maps.words(Map::Flows), std::iter::repeat(0));
+            }
+            for settings in self.services.values().map(|installed| &installed.layout.settings) {
+                layout::clear_history(maps, settings);
+                layout::mark_moves(maps, settings, settings, was_forwarding, now);
+            }
+        }
+        if swept_at == 0 || now - swept_at > LONGEST_FLOW {
+            maps.head().set_swept_at(now);
+        }
+    }
+}
