@@ -1,6 +1,10 @@
-//! The changes of config that must keep live flows, with a row for every key.
-#![expect(dead_code, reason = "only the keys of each row are tested")]
+//! Changes under live flows: a walk through every config key, and a short random run.
 
 mod config;
+mod flows;
 mod keys;
+mod site;
 mod table;
+mod walk;
+
+const MAGLEV: &str = env!("CARGO_BIN_EXE_maglev");
