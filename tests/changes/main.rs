@@ -3,6 +3,7 @@
 mod config;
 mod flows;
 mod keys;
+mod random;
 mod site;
 mod table;
 mod walk;
