@@ -12,6 +12,37 @@ fn nat(name: &str, listen: SocketAddr, rest: &str) -> String {
     service(name, listen, &format!("forward = \"nat\"\nallow = \"everyone\"\n{rest}"))
 }
 
+#[test]
+#[ignore = "needs root and QEMU"]
+fn routes_an_announced_address_and_forwarding_outlast_a_restart_of_networkd() {
+    let guest = Guest::boot();
+    let _servers = [0, 1].map(|n| guest.lab.server(n, false));
+    let [announced, by_proxy] = ["10.0.0.50:80", "10.100.0.2:80"].map(|a| a.parse().unwrap());
+    let services = [
+        nat("routed", V4.service(), ""),
+        nat("announced", announced, "announce_address = true"),
+        service("proxied", by_proxy, "free_bind = true"),
+        "[fleet]\nroute_table = 100\n[packet]\nflows = 16384".into(),
+    ];
+    guest.configure(&services.concat());
+    guest.sh("systemctl start maglev");
+    let routes = || guest.sh("ip route show table all | grep 'table 100' || true");
+    wait_until("the routes are there", || routes().lines().count() == 3);
+    let before = routes();
+    let held = [V4.service(), announced].map(|to| connect(&guest, to));
+
+    guest.sh("systemctl restart systemd-networkd");
+    // networkd has cleaned up by the time that it calls the card configured.
+    guest.sh("/lib/systemd/systemd-networkd-wait-online -i eth0");
+    wait_until("the routes are back", || routes() == before);
+    guest.lab.router.ip("neighbour flush all");
+    held.iter().for_each(assert_echoes);
+    for to in [V4.service(), announced] {
+        assert_echoes(&connect(&guest, to));
+    }
+    guest.sh("maglev ready");
+}
+
 /// Does what Intel's drivers do: drops the carrier for a while whenever the XDP program changes.
 /// Returns how often that happened, once the card has been quiet.
 fn reset_at_each_xdp_change(guest: &Guest) -> usize {
