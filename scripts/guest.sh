@@ -41,7 +41,7 @@ $(cat)
 INIT
   chmod +x "$image/root/init"
   (cd "$image/root" && find . | cpio --quiet -o -H newc) >"$image/initrd"
-  timeout --foreground 900 qemu-system-x86_64 -nic none -m 2G -smp 2 -cpu max -no-reboot \
+  timeout --foreground 900 qemu-system-x86_64 -nic none -m 2G -smp 2,maxcpus=4 -cpu max -no-reboot \
     -display none -serial stdio -kernel "$kernel/boot/vmlinuz-$version" -initrd "$image/initrd" \
     -append 'console=ttyS0 quiet panic=-1 mitigations=off' \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \

@@ -230,3 +230,43 @@ fn chains_outlive_the_daemon_and_a_reload_may_not_lose_them() {
     }
     echo(&stream, 1000).unwrap();
 }
+
+#[test]
+#[ignore = "needs root and outside programs"]
+fn a_full_chain_keeps_a_removed_backend_through_upgrades_and_restarts() {
+    let site = Site::new(1, 8);
+    let _servers = site.servers();
+    // The earlier owners stay listed, with no weight, so the removed one comes last in the chain.
+    let config = |serving: &[usize], resting: usize| {
+        let all: Vec<_> = (0..resting).chain(serving.iter().copied()).collect();
+        let rest =
+            |text: String, n| text.replace(&format!("\"{n}\","), &format!("\"{n}\", weight = 0,"));
+        (0..resting).fold(service(V4, V4, &all, UNCHECKED), rest)
+    };
+    let mut balancer = site.start(0, &config(&[0], 0));
+    (1..6).for_each(|n| balancer.reload(&config(&[n], n)));
+    let (stream, backend) = site.connect(V4);
+    assert_eq!(backend, 5);
+    balancer.reload(&config(&[6, 7], 5));
+    balancer.restart();
+    echo(&stream, 100).unwrap();
+    balancer.ask(&["upgrade"]);
+    echo(&stream, 100).unwrap();
+}
+
+#[test]
+#[ignore = "needs root and outside programs"]
+fn a_removed_host_that_is_off_hides_no_live_one() {
+    for keys in [CHECKED, UNCHECKED] {
+        let site = Site::new(1, 3);
+        let _servers = site.servers();
+        let balancer = site.start(0, &service(V4, V4, &[0], keys));
+        let (stream, _) = site.connect(V4);
+        for n in [1, 2] {
+            balancer.reload(&service(V4, V4, &[n], keys));
+            settle(&balancer);
+        }
+        site.lab.router.ip("link set be1 nomaster");
+        echo(&stream, 100).unwrap();
+    }
+}

@@ -2,10 +2,14 @@
 
 use crate::{bench::*, site::*, under};
 use maglev_testkit::{
+    Backend, greeting,
     lab::Family::{self, V4},
     packets::*,
 };
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    io::ErrorKind,
+    net::{IpAddr, SocketAddr},
+};
 
 const MODES: [&str; 4] = [
     "forward = 'nat'",
@@ -87,7 +91,38 @@ fn a_client_outside_allow_hears_nothing(forward: &'static str, hook: &'static st
     balancer.reload(&site.config(&site.service(V4, [0], "allow = '10.8.0.0/24'")));
     let wait = std::time::Duration::from_millis(200);
     let attempt = site.lab.client.run(|| std::net::TcpStream::connect_timeout(&V4.service(), wait));
-    assert_eq!(attempt.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+    assert_eq!(attempt.unwrap_err().kind(), ErrorKind::TimedOut);
     assert!(drops(&balancer, "not_allowed") > 0);
     assert_echoes(&open, 1000);
+}
+
+under!(an_announced_address_opens_only_what_is_configured: nat = "nat" "tc", l2 = "l2" "xdp");
+
+fn an_announced_address_opens_only_what_is_configured(forward: &'static str, hook: &'static str) {
+    for family in Family::BOTH {
+        let site = Site::new(forward, hook, 1);
+        let (host, client, address) = (site.host(), &site.lab.client, family.balancer(70));
+        let _servers = site.lab.server(0, false);
+        let any: IpAddr = if family == V4 { [0; 4].into() } else { [0_u16; 8].into() };
+        let _own = Backend::start(host, "host", &[(any, 22).into()]);
+        let announcing = site.service(family, [0], "announce_address = true\nhealth.kind = 'none'");
+        let announcing =
+            announcing.replace(&family.service().ip().to_string(), &address.to_string());
+        let (listen, backend) = (SocketAddr::new(any, 443), family.backend(0));
+        let proxied =
+            format!("[[service]]\nname = 'p'\nlisten = '{listen}'\nbackends = '{backend}'");
+        let _balancer = site.start(&(announcing + &proxied));
+
+        let name = |ip, port| {
+            Ok::<_, ErrorKind>(
+                greeting(client.connect((ip, port).into()).map_err(|e| e.kind())?).unwrap().name,
+            )
+        };
+        assert_eq!(name(address, 22), Err(ErrorKind::ConnectionRefused));
+        let by_udp = maglev_testkit::udp_identity(&client.udp((address, 22).into()));
+        assert_eq!(by_udp.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+        assert_eq!(name(family.balancer(0), 22).unwrap(), "host");
+        assert_eq!(name(address, 443).unwrap(), "0");
+        client.sh(&format!("ping -c1 -W20 {address}"));
+    }
 }

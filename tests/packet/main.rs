@@ -1,8 +1,10 @@
 //! The packet path: frame by frame, natively and in the kernel, and then with real traffic.
 
 mod access;
+mod agent;
 mod bench;
 mod differential;
+mod endings;
 mod fixtures;
 mod flow_table;
 mod host;

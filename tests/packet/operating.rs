@@ -2,14 +2,10 @@
 
 use crate::{site::*, under};
 use maglev_testkit::{
-    Backend, Balancer, Host, Load, LoadShape, Process, Signal, greeting,
+    Backend, Balancer, Load, LoadShape, Process, Signal, greeting,
     lab::Family::{self, V4, V6},
     stdout_of, wait_until,
 };
-
-fn attached(host: &Host) -> String {
-    host.sh("ip link show eth0 | grep xdp || true; for at in ingress egress; do tc filter show dev eth0 $at; done")
-}
 
 under!(a_check_goes_the_way_that_traffic_goes: l2 = "l2" "tc", ipip = "ipip" "xdp", gue = "gue" "tc");
 
@@ -150,7 +146,7 @@ fn a_client_on_the_balancer_reaches_a_nat_service_on_an_announced_address() {
 
 #[test]
 #[ignore = "needs root and ethtool"]
-fn a_clean_exit_detaches_a_restart_resumes_and_detach_clears_all() {
+fn a_restart_resumes_flows_and_detach_clears_all() {
     let mut site = Site::new("l2", "xdp", 2);
     let _servers = site.servers();
     let mut balancer = site.start(&site.service(V4, [0], ""));
@@ -158,14 +154,14 @@ fn a_clean_exit_detaches_a_restart_resumes_and_detach_clears_all() {
     let refusal = site.host().command(MAGLEV).arg("detach").output().unwrap();
     assert!(String::from_utf8_lossy(&refusal.stderr).contains("stop it first"));
     assert!(balancer.stop().success());
-    assert_eq!(attached(site.host()), "");
 
     // Neither another hook nor another size loses the flow.
     site.hook = "tc";
     balancer.write_config(&site.config(&site.service(V4, [1], "")).replace("16384", "4096"));
     balancer.restart();
     assert_echoes(&stream, 10);
-    assert!(balancer.process.output().contains("keeps its earlier size"));
+    wait_until("it says so", || balancer.process.output().contains("keeps its earlier size"));
+    assert!(!attached(site.host()).contains("xdp"));
     balancer.kill();
     assert!(attached(site.host()).contains("maglev"));
     stdout_of(site.host().command(MAGLEV).arg("detach"));
@@ -180,6 +176,7 @@ fn pins_that_hold_no_flow_are_not_left_behind() {
     let pins = site.host().run(|| maglev_lb::kernel::pin_folder(None)).unwrap();
     let mut balancer = site.start(&site.service(V4, [0], "health.kind = \"none\""));
     assert!(pins.exists() && balancer.stop().success() && !pins.exists());
+    assert_eq!(attached(site.host()), "");
 
     let abandoned = std::path::PathBuf::from(format!("{}-abandoned", pins.display()));
     site.host().sh(&format!("mkdir {0}; touch -d '2 days ago' {0}", abandoned.display()));

@@ -184,6 +184,11 @@ pub fn reset(stream: TcpStream) {
     rustix::net::connect_unspec(&stream).unwrap();
 }
 
+/// The programs on `eth0`.
+pub fn attached(host: &Host) -> String {
+    host.sh("ip link show eth0 | grep xdp || true; for at in ingress egress; do tc filter show dev eth0 $at; done")
+}
+
 pub fn drops(balancer: &Balancer, reason: &str) -> u64 {
     balancer.status()["drops"][reason].as_u64().unwrap()
 }

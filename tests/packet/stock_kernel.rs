@@ -85,3 +85,27 @@ fn nat_forwards_between_vlans_at_both_hooks() {
         assert_echoes(&site.connect(Family::V6).0, 200_000);
     }
 }
+
+#[test]
+fn lro_is_turned_off_and_stays_off() {
+    let site = Site::new("nat", "tc", 1);
+    let host = site.host();
+    host.sh("ip link add bond0 up type bond; ip address add 10.7.0.1/24 dev bond0");
+    let has_lro = || host.sh("ethtool -k bond0").contains("large-receive-offload: on");
+    assert!(has_lro());
+    let _balancer = site.start(&site.service(V4, [0], "health.kind = 'none'"));
+    assert!(!has_lro());
+    host.sh("ethtool -K bond0 lro on");
+    maglev_testkit::wait_until("it is off again", || !has_lro());
+}
+
+/// The guest has room for more CPUs than it has.
+#[test]
+fn only_cpus_that_are_online_have_counters() {
+    let config = bench::service(V4.service(), [V4.backend(0)], "forward = 'l2'");
+    let maps = bench::Bench::new(bench::Place::Tc, 1024, &config).path.maps;
+    let online = std::thread::available_parallelism().unwrap().get();
+    assert!(aya::util::nr_cpus().unwrap() > online);
+    let rows = maps.rows(maglev_packet::tables::Map::Counters);
+    assert_eq!(rows, online as u32 * maglev_packet::backend::Id::COUNT);
+}

@@ -100,7 +100,14 @@ impl Engine {
                 || interfaces.iter().any(|interface| interface.xdp.is_some())
                     && Pins::holds_xdp(config.packet.pin_dir.as_deref())
         });
-        if !is_attached || programs::check_privileges().is_err() {
+        if !is_attached {
+            return Ok(None);
+        }
+        if programs::check_privileges().is_err() {
+            tracing::warn!(
+                "a packet path is attached on this host, and takes its services' traffic first. \
+                 If no balancer runs it any more, run `maglev detach` as root"
+            );
             return Ok(None);
         }
         let engine = match Self::start(config, steering) {
