@@ -170,7 +170,7 @@ fn deleted_pins_come_back_and_no_flow_is_lost(forward: &'static str, hook: &'sta
 fn a_second_balancer_and_detach_leave_a_running_one_alone() {
     let site = Site::new("nat", "tc", 1);
     let _servers = site.servers();
-    let folder = maglev_testkit::pin_dir();
+    let folder = maglev_testkit::rig::pin_dir();
     let pin_dir = folder.path();
     let config = site.config(&site.service(V4, [0], UNCHECKED));
     let mut first =
