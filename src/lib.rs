@@ -11,6 +11,7 @@ pub mod dns;
 mod fleet;
 mod footprint;
 pub mod health;
+mod host;
 pub mod kernel;
 mod log;
 pub mod metrics;

@@ -1,6 +1,6 @@
 //! What probes, the proxy and the commands all need of the host's sockets.
 
-use crate::{config::Protocol, kernel::Netlink};
+use crate::{config::Protocol, host::netlink::Netlink};
 use ipnet::IpNet;
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,

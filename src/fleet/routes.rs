@@ -4,7 +4,7 @@
 //! but not a reboot, just as the packet path does.
 
 use crate::{
-    kernel::{Monitor, Netlink},
+    host::netlink::{Monitor, Netlink},
     sys::tun,
 };
 use anyhow::Context;

@@ -4,7 +4,7 @@
 //! One thread reads all the entries once a second, and has the kernel confirm those of backends.
 //! A backend behind a router has no entry, so nothing can be said of it.
 
-use crate::{control::Outcome, kernel::Netlink};
+use crate::{control::Outcome, host::netlink::Netlink};
 use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,

@@ -1,14 +1,14 @@
 //! Runs the agent's program on a backend.
 
-use super::{
+use super::programs;
+use crate::{
+    config::network,
     host::{
         Interfaces,
         hooks::Place,
         netlink::{Monitor, Netlink, News},
     },
-    programs,
 };
-use crate::config::network;
 use anyhow::Context;
 use aya::{
     Ebpf, EbpfLoader,

@@ -6,12 +6,12 @@
 //! was given, for as long as it exists or until the config changes.
 
 use super::{
-    host::{Interface, Interfaces, hooks::Place, netlink::Netlink, offloads},
     pins::Pins,
     programs::{PROBE, Programs, TC, XDP, loaded},
 };
 use crate::{
     config::{self, Hook},
+    host::{Interface, Interfaces, hooks::Place, netlink::Netlink, offloads},
     plane::Fault,
     sys::ethtool,
 };

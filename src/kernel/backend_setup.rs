@@ -1,11 +1,13 @@
 //! What a backend must be given, service by service, as shell commands.
 
-use super::host::{
-    Interfaces,
-    netlink::Netlink,
-    routes::{Route, Way},
+use crate::{
+    config::{Config, Forward, Keyword, Service},
+    host::{
+        Interfaces,
+        netlink::Netlink,
+        routes::{Route, Way},
+    },
 };
-use crate::config::{Config, Forward, Keyword, Service};
 use maglev_packet::tunnel::GUE_PORT;
 use std::{collections::BTreeSet, fmt::Write, net::IpAddr};
 

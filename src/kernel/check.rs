@@ -3,15 +3,17 @@
 use super::{
     attach,
     hops::{Hops, Surveyed},
+    pins, programs,
+    store::roster,
+};
+use crate::{
+    config::{self, Config, Forward, Keyword},
     host::{
         self, Interface, Interfaces, announce,
         netlink::Netlink,
         routes::{NoRoute, Route},
     },
-    pins, programs,
-    store::roster,
 };
-use crate::config::{self, Config, Forward, Keyword};
 use anyhow::ensure;
 use maglev_packet::{Address, chain, nat};
 use rustix::thread::CapabilitySet;

@@ -2,14 +2,17 @@
 
 use super::{
     Maps,
+    store::roster::{self, Roster},
+};
+use crate::{
+    config,
     host::{
         Interfaces,
         netlink::Netlink,
         routes::{self, Neighbour, NoRoute, Route, Way},
     },
-    store::roster::{self, Roster},
+    snapshot::Snapshot,
 };
-use crate::{config, snapshot::Snapshot};
 use maglev_packet::{
     backend::{Hop, Id, Macs},
     tunnel::Mode,

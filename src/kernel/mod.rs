@@ -8,7 +8,6 @@ mod census;
 pub mod check;
 mod engine;
 mod hops;
-mod host;
 mod maps;
 mod offline;
 mod pins;
@@ -21,7 +20,6 @@ mod upkeep;
 
 pub use backend_setup::backend_setup;
 pub use engine::detach;
-pub(crate) use host::netlink::{Monitor, Netlink};
 pub use maps::{Capacity, Maps};
 pub use offline::Offline;
 pub use pins::pin_folder;

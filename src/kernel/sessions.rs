@@ -3,10 +3,9 @@
 
 use super::{
     Maps, census,
-    host::frames::Sender,
     store::{Store, roster},
 };
-use crate::plane::Feedback;
+use crate::{host::frames::Sender, plane::Feedback};
 use maglev_packet::{
     Protocol, Tables,
     backend::{Id, Keeps},

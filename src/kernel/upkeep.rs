@@ -1,12 +1,10 @@
 //! The thread that keeps a running packet path in step with the host and the clock.
 
-use super::{
-    Shared,
-    census::Census,
+use super::{Shared, census::Census, sessions};
+use crate::{
     host::netlink::{Monitor, News},
-    sessions,
+    plane::Fault,
 };
-use crate::plane::Fault;
 use maglev_packet::{recent, tables::Map};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::{

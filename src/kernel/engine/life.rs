@@ -6,11 +6,11 @@ use crate::{
         Config,
         affinity::{self, Usage},
     },
+    host::{Interfaces, announce::Announcer, netlink::Netlink},
     kernel::{
         Capacity, Steering, agent,
         attach::{self, Attachments, Site},
         census::Census,
-        host::{Interfaces, announce::Announcer, netlink::Netlink},
         maps,
         pins::{InUse, Pins},
         programs::{self, Pinned, Programs},

@@ -14,7 +14,6 @@ use super::{
     census::Census,
     check,
     hops::Hops,
-    host::{Interfaces, announce::Announcer, netlink::Netlink},
     pins::Pins,
     programs::{self, Programs},
     report::Cast,
@@ -23,6 +22,7 @@ use super::{
 };
 use crate::{
     config::{self, Hook, affinity},
+    host::{Interfaces, announce::Announcer, netlink::Netlink},
     plane::Fault,
     snapshot::Snapshot,
 };

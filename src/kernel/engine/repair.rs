@@ -5,11 +5,8 @@
 
 use super::{Engine, Wanted};
 use crate::{
-    kernel::{
-        attach::Site,
-        host::{self, Interfaces, netlink::News},
-        programs,
-    },
+    host::{self, Interfaces, netlink::News},
+    kernel::{attach::Site, programs},
     plane::Fault,
 };
 use maglev_packet::Tables;
