@@ -83,6 +83,18 @@ tests:
           - exp_labels: { severity: warning, instance: lb1 }
             exp_annotations: { summary: "lb1 refused its config file, and may not survive a restart" }
 
+  - name: a fault on the host is not repaired
+    interval: 1m
+    input_series:
+      - { series: 'maglev_faults{instance="lb1"}', values: 0 0 1x10 }
+    alert_rule_test:
+      - { alertname: MaglevHostFault, eval_time: 2m }
+      - alertname: MaglevHostFault
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: lb1 }
+            exp_annotations: { summary: "lb1 cannot repair its host: see maglev status" }
+
   - name: drops go on, some of them caused by strangers
     interval: 1m
     input_series:
@@ -90,6 +102,9 @@ tests:
       - { series: 'maglev_service_drops_total{instance="lb1", service="web", reason="not_allowed"}', values: 0+600x15 }
       - { series: 'maglev_drops_total{instance="lb1", reason="too_big"}', values: 0+600x15 }
       - { series: 'maglev_drops_total{instance="lb1", reason="unknown_flow"}', values: 0+600x15 }
+      - { series: 'maglev_drops_total{instance="lb1", reason="no_service"}', values: 0+600x15 }
+      - { series: 'maglev_drops_total{instance="lb1", reason="no_backend"}', values: 0+600x15 }
+      - { series: 'maglev_service_drops_total{instance="lb1", service="db", reason="no_backend"}', values: 0+600x15 }
     alert_rule_test:
       - { alertname: MaglevDropping, eval_time: 3m }
       - alertname: MaglevDropping
@@ -97,6 +112,8 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: lb1, service: web, reason: out_of_ports }
             exp_annotations: { summary: "lb1 drops traffic: out_of_ports" }
+          - exp_labels: { severity: warning, instance: lb1, service: db, reason: no_backend }
+            exp_annotations: { summary: "lb1 drops traffic: no_backend" }
           - exp_labels: { severity: warning, instance: lb1, reason: too_big }
             exp_annotations: { summary: "lb1 drops traffic: too_big" }
 

@@ -45,11 +45,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refused its config file, and may not survive a restart"
 
+      - alert: MaglevHostFault
+        expr: maglev_faults > 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot repair its host: see maglev status"
+
       - alert: MaglevDropping
-        # Strangers cause the reasons left out, and nothing here mends them.
+        # Strangers cause the reasons that are left out. The total fires only where no service does.
         expr: >
-          rate(maglev_service_drops_total{reason!="not_allowed"}[5m]) > 1
-          or rate(maglev_drops_total{reason!="unknown_flow"}[5m]) > 1
+          rate(maglev_service_drops_total{reason!~"not_allowed|unknown_flow"}[5m]) > 1
+          or on (job, instance, reason)
+          rate(maglev_drops_total{reason!~"not_allowed|no_service|unknown_flow"}[5m]) > 1
         for: 5m
         labels: { severity: warning }
         annotations:

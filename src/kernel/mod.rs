@@ -32,6 +32,7 @@ use crate::{
         self, Name,
         affinity::{Serving, Usage},
     },
+    host::netlink::Monitor,
     plane::{Commit, DataPlane, Fault, Feedback, RemovedBackend, Traffic},
     snapshot::Snapshot,
 };
