@@ -116,6 +116,12 @@ impl Lab {
         lab
     }
 
+    /// Gives balancer `n` its addresses and default routes, after its `eth0` has been replaced.
+    #[track_caller]
+    pub(crate) fn connect_balancer(&self, n: usize) {
+        SEGMENT.join(&self.balancers[n], 2 + n);
+    }
+
     /// Sets the MTU of the whole segment.
     #[track_caller]
     pub fn set_mtu(&self, mtu: u32) {

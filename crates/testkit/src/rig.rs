@@ -81,8 +81,7 @@ impl Rig {
         self.relays.push(Relay::start([(host, "eth0"), (router, "lb0")], &LinkFaults::default()));
         router.ip("link set lb0 mtu 1700 master lan");
         host.ip("link set eth0 mtu 1700");
-        host.address("eth0", &format!("{}/24", V4.balancer(0)));
-        host.ip("route add default via 10.0.0.1");
+        self.lab.connect_balancer(0);
     }
 
     pub fn is_healthy(&self, n: usize) -> bool {
