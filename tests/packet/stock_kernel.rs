@@ -5,6 +5,7 @@
 mod bench;
 mod fixtures;
 mod site;
+mod verifier;
 
 use maglev_testkit::{
     Backend, Balancer,

@@ -4,6 +4,7 @@
 
 mod backend;
 mod balancer;
+pub mod ebpf;
 mod host;
 pub mod lab;
 mod load;
