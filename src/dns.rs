@@ -3,12 +3,17 @@
 //! Unless the config names its own servers, the addresses come from the host's resolver, so they
 //! are those that every other program gets. That gives no TTL, so the name servers are asked too.
 
+mod answer;
 mod records;
-mod stored;
+mod saved;
 
-pub use stored::Stored;
+pub use saved::SavedAddresses;
 
-use crate::{config::Name, control::Answer};
+use crate::{
+    config::{EndpointSource, Name},
+    control::SourceUpdate,
+};
+use answer::DnsAnswer;
 use std::{
     collections::BTreeSet,
     net::{IpAddr, SocketAddr, ToSocketAddrs},
@@ -30,8 +35,17 @@ const AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// Keeps a config with thousands of names from flooding the name servers.
 static IN_FLIGHT: Semaphore = Semaphore::const_new(128);
 
-/// Looks `host` up at once, and again whenever the answer runs out, for ever.
-pub async fn follow(host: &str, servers: &[SocketAddr], stored: &Stored, report: impl Fn(Answer)) {
+/// Looks `host` up at once, and again each time the answer expires. It never returns.
+///
+/// `known` holds the addresses that the control plane already has for the name.
+pub async fn follow(
+    host: &Name,
+    servers: &[SocketAddr],
+    stored: &SavedAddresses,
+    mut known: BTreeSet<IpAddr>,
+    send: impl Fn(SourceUpdate),
+) {
+    let mut report = move |answer: DnsAnswer| send(answer.into_update(host, &mut known));
     let mut saved = stored.load(host).await;
     let mut is_first = true;
     loop {
@@ -40,7 +54,11 @@ pub async fn follow(host: &str, servers: &[SocketAddr], stored: &Stored, report:
         let is_good = answer.failure().is_none();
         if std::mem::take(&mut is_first) {
             // A start does not wait for the TTL, and does without DNS if it must.
-            report(if is_good || saved.is_empty() { answer.clone() } else { Answer::of(&saved) });
+            report(if is_good || saved.is_empty() {
+                answer.clone()
+            } else {
+                DnsAnswer::of(&saved)
+            });
         }
         if is_good && servers.is_empty() {
             ttl = compare(&mut answer, records::ask(host, servers).await);
@@ -56,14 +74,17 @@ pub async fn follow(host: &str, servers: &[SocketAddr], stored: &Stored, report:
     }
 }
 
-/// Looks up each of `hosts` once, all at the same time.
-pub async fn resolve_all(hosts: BTreeSet<&Name>, servers: &[SocketAddr]) -> Vec<(Name, Answer)> {
-    let lookups = hosts.into_iter().map(|host| {
+/// Looks up each of `sources` once, all at the same time.
+pub async fn resolve_all(
+    sources: BTreeSet<&EndpointSource>,
+    servers: &[SocketAddr],
+) -> Vec<SourceUpdate> {
+    let lookups = sources.into_iter().map(|EndpointSource::Dns(host)| {
         let (host, servers) = (host.clone(), servers.to_vec());
         async move {
             let _permit = IN_FLIGHT.acquire().await;
             let (answer, _) = resolve(&host, &servers).await;
-            (host, answer)
+            answer.into_update(&host, &mut BTreeSet::new())
         }
     });
     let lookups: JoinSet<_> = lookups.collect();
@@ -71,13 +92,13 @@ pub async fn resolve_all(hosts: BTreeSet<&Name>, servers: &[SocketAddr]) -> Vec<
 }
 
 /// Asks `servers`, or else the host's resolver. Returns when to ask again, if nothing more is learnt.
-async fn resolve(host: &str, servers: &[SocketAddr]) -> (Answer, Duration) {
+async fn resolve(host: &str, servers: &[SocketAddr]) -> (DnsAnswer, Duration) {
     if !servers.is_empty() {
         return records::ask(host, servers).await;
     }
     match getaddrinfo(host.into()).await {
-        Ok(addresses) => (Answer::of(&addresses), UNKNOWN_TTL),
-        Err(why) => (Answer { v4: Err(why.clone()), v6: Err(why) }, AFTER_FAILURE),
+        Ok(addresses) => (DnsAnswer::of(&addresses), UNKNOWN_TTL),
+        Err(why) => (DnsAnswer { v4: Err(why.clone()), v6: Err(why) }, AFTER_FAILURE),
     }
 }
 
@@ -97,7 +118,7 @@ async fn getaddrinfo(host: String) -> Result<BTreeSet<IpAddr>, String> {
 }
 
 /// Holds the host's `answer` against the name servers' records. Returns how long it is good for.
-fn compare(answer: &mut Answer, (records, ttl): (Answer, Duration)) -> Duration {
+fn compare(answer: &mut DnsAnswer, (records, ttl): (DnsAnswer, Duration)) -> Duration {
     let (ours, theirs) = (answer.addresses(), records.addresses());
     if !ours.is_disjoint(&theirs) {
         // The host's resolver leaves out a family whose query failed, and does not say so.
@@ -116,12 +137,15 @@ mod tests {
 
     #[test]
     fn records_give_their_ttl_only_to_the_same_addresses_and_expose_a_failed_family() {
-        let answer = |ip: &str| Answer::of(&[ip.parse().unwrap()].into());
+        let answer = |ip: &str| DnsAnswer::of(&[ip.parse().unwrap()].into());
         let (mut ours, minute) = (answer("10.0.0.1"), Duration::from_mins(1));
         assert_eq!(compare(&mut ours, (answer("10.0.0.1"), minute)), minute);
         assert_eq!(compare(&mut ours, (answer("fd00::1"), minute)), UNKNOWN_TTL);
         assert_eq!(ours.v6, Ok(Vec::new()));
-        compare(&mut ours, (Answer { v6: Err("timed out".into()), ..answer("10.0.0.1") }, minute));
+        compare(
+            &mut ours,
+            (DnsAnswer { v6: Err("timed out".into()), ..answer("10.0.0.1") }, minute),
+        );
         assert!(ours.v6.is_err());
     }
 }

@@ -4,8 +4,8 @@
 //! The estimates are meant to be somewhat high.
 
 use crate::{
-    config::{Algorithm, Config, Forward, Service},
-    sys::memory::Room,
+    config::{Config, ForwardMode, Pool, PoolAlgorithm, ServiceConfig},
+    sys::memory::FreeMemory,
 };
 use anyhow::ensure;
 use std::collections::{HashMap, HashSet};
@@ -30,8 +30,10 @@ const NAT_PER_FLOW: u64 = 120;
 const DIRECT_PER_FLOW: u64 = 32;
 
 /// Fails if `bytes` more do not fit in `room`, which is only read for work that is not small.
-pub fn ensure_fits(what: &str, bytes: u64, room: fn() -> Option<Room>) -> anyhow::Result<()> {
-    let Some(Room { free, limit }) = (bytes > SMALL).then(room).flatten() else { return Ok(()) };
+pub fn ensure_fits(what: &str, bytes: u64, room: fn() -> Option<FreeMemory>) -> anyhow::Result<()> {
+    let Some(FreeMemory { free, limit }) = (bytes > SMALL).then(room).flatten() else {
+        return Ok(());
+    };
     ensure!(
         bytes <= free,
         "{what} needs about {} MiB more memory, and {limit} leaves {} MiB: allow the balancer more \
@@ -59,25 +61,24 @@ pub fn of_upgrade(current: &Config, next: &Config) -> u64 {
 }
 
 fn in_process(current: &Config, next: &Config) -> u64 {
-    // Services that agree in all of this share their tables.
-    let pool = |service: &Service| {
-        let members = service.backends.iter().map(|b| (b.name.clone(), b.target.clone(), b.weight));
-        (service.algorithm as u8, slots(service), service.points, Vec::from_iter(members))
+    // Pools that agree in all of this share their tables.
+    let table_key = |pool: &Pool| {
+        let members = pool.backends.iter().map(|b| (b.name.clone(), b.target.clone(), b.weight));
+        (pool.algorithm, slots(pool), Vec::from_iter(members))
     };
     let mut seen = HashSet::new();
     let (mut kept, mut scratch) = (0, Vec::new());
-    for (old, new) in changed(current, next) {
-        kept += new.backends.len() as u64 * PER_BACKEND;
-        let key = pool(new);
-        if old.is_some_and(|old| pool(old) == key) || !seen.insert(key) {
+    for (old, ServiceConfig { pool, .. }) in changed(current, next) {
+        kept += pool.backends.len() as u64 * PER_BACKEND;
+        let key = table_key(pool);
+        if old.is_some_and(|old| table_key(&old.pool) == key) || !seen.insert(key) {
             continue;
         }
-        let weights: u64 = new.backends.iter().map(|backend| u64::from(backend.weight)).sum();
-        let (table, ring) =
-            (slots(new) * TABLE_PER_SLOT, weights * u64::from(new.points) * PER_RING_POINT);
-        kept += if new.algorithm == Algorithm::Nginx { ring } else { table };
-        let has_ring = matches!(new.algorithm, Algorithm::Ring | Algorithm::Nginx);
-        scratch.push(slots(new) * SCRATCH_PER_SLOT + if has_ring { ring } else { 0 });
+        let weights: u64 = pool.backends.iter().map(|backend| u64::from(backend.weight)).sum();
+        let ring = weights * u64::from(pool.algorithm.ring_points().unwrap_or(0)) * PER_RING_POINT;
+        let table = slots(pool) * TABLE_PER_SLOT;
+        kept += if pool.algorithm == PoolAlgorithm::Nginx { ring } else { table };
+        scratch.push(slots(pool) * SCRATCH_PER_SLOT + ring);
     }
     scratch.sort_unstable();
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -85,13 +86,13 @@ fn in_process(current: &Config, next: &Config) -> u64 {
 }
 
 fn in_kernel(current: &Config, next: &Config) -> u64 {
-    let services = changed(current, next).map(|(_, new)| new).filter(|s| s.forward.is_packet());
-    let tables: u64 = services.map(|service| slots(service) * KERNEL_PER_SLOT).sum();
+    let services = changed(current, next).map(|(_, new)| new).filter(|s| s.mode().is_packet());
+    let tables: u64 = services.map(|service| slots(&service.pool) * KERNEL_PER_SLOT).sum();
     tables + flow_tables(next).saturating_sub(flow_tables(current))
 }
 
 fn flow_tables(config: &Config) -> u64 {
-    let nat = config.services.iter().any(|service| service.forward == Forward::Nat);
+    let nat = config.services.iter().any(|service| service.mode() == ForwardMode::Nat);
     let direct = config.services.iter().any(|service| service.uses_flow_table());
     let per_flow = u64::from(nat) * NAT_PER_FLOW + u64::from(direct) * DIRECT_PER_FLOW;
     u64::from(config.packet.flows) * per_flow
@@ -101,12 +102,12 @@ fn flow_tables(config: &Config) -> u64 {
 fn changed<'a>(
     current: &'a Config,
     next: &'a Config,
-) -> impl Iterator<Item = (Option<&'a Service>, &'a Service)> {
+) -> impl Iterator<Item = (Option<&'a ServiceConfig>, &'a ServiceConfig)> {
     let by_name: HashMap<_, _> = current.services.iter().map(|old| (&old.name, &**old)).collect();
     let pairs = next.services.iter().map(move |new| (by_name.get(&new.name).copied(), &**new));
     pairs.filter(|&(old, new)| old != Some(new))
 }
 
-fn slots(service: &Service) -> u64 {
-    service.table_size.get().into()
+fn slots(pool: &Pool) -> u64 {
+    pool.table_size.get().into()
 }

@@ -15,7 +15,7 @@ pub trait DataPlane: Send + Sync {
     fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>>;
 
     /// Reads the counters: of every service, or `only` of the one with that name.
-    fn traffic(&self, only: Option<&str>) -> Traffic;
+    fn traffic(&self, only: Option<&str>) -> PlaneTraffic;
 
     /// The backends that their services no longer list, and that this plane may still send to.
     /// The control plane watches them. Called about once a second, so it must be cheap.
@@ -80,36 +80,36 @@ pub struct RemovedBackend {
 
 /// How a data plane tells the control plane about failures, for passive ejection. It never blocks.
 #[derive(Clone)]
-pub struct Feedback(Arc<dyn Fn(Connect) + Send + Sync>);
+pub struct Feedback(Arc<dyn Fn(ConnectResult) + Send + Sync>);
 
 /// The outcome of a connect to a backend. For UDP, an ICMP error or a reply.
 #[derive(Clone, Debug)]
-pub struct Connect {
+pub struct ConnectResult {
     pub service: Name,
     pub backend: SocketAddr,
     pub succeeded: bool,
 }
 
 impl Feedback {
-    pub fn new(deliver: impl Fn(Connect) + Send + Sync + 'static) -> Self {
+    pub fn new(deliver: impl Fn(ConnectResult) + Send + Sync + 'static) -> Self {
         Self(Arc::new(deliver))
     }
 
     /// The backend refused a connect or did not answer it, or a datagram for it drew an ICMP
     /// error. This host's own shortages are not reported.
     pub fn connect_failed(&self, service: &Name, backend: SocketAddr) {
-        self.0(Connect { service: service.clone(), backend, succeeded: false });
+        self.0(ConnectResult { service: service.clone(), backend, succeeded: false });
     }
 
     /// The first connect or reply after a failure.
     pub fn connect_recovered(&self, service: &Name, backend: SocketAddr) {
-        self.0(Connect { service: service.clone(), backend, succeeded: true });
+        self.0(ConnectResult { service: service.clone(), backend, succeeded: true });
     }
 }
 
 /// A data plane's counters. Totals never fall while their service or backend exists.
 #[derive(Clone, Debug, Default)]
-pub struct Traffic {
+pub struct PlaneTraffic {
     pub services: Vec<ServiceTraffic>,
     /// Drops that belong to no service, by reason.
     pub drops: Drops,

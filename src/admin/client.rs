@@ -5,8 +5,8 @@ use super::{
     listeners::SOCKET_TIMEOUT,
 };
 use crate::{
-    config::{Source, usual_sockets},
-    control::{Command, Plan},
+    config::{ConfigText, usual_sockets},
+    control::{BackendCommand, Plan},
 };
 use anyhow::{Context, bail};
 use http_body_util::{BodyExt, Full, Limited};
@@ -54,11 +54,11 @@ impl Client {
         self.post("/v1/reload", &())
     }
 
-    pub fn plan(&self, source: &Source) -> anyhow::Result<Plan> {
+    pub fn plan(&self, source: &ConfigText) -> anyhow::Result<Plan> {
         self.post("/v1/plan", source)
     }
 
-    pub fn command(&self, command: &Command) -> anyhow::Result<Changed> {
+    pub fn command(&self, command: &BackendCommand) -> anyhow::Result<Changed> {
         self.post("/v1/backend", command)
     }
 

@@ -2,10 +2,10 @@
 
 use super::State;
 use crate::{
-    config::{Algorithm, Forward, HashOn, Keyword, Name, normal},
+    config::{HashOn, Keyword, Name, PoolAlgorithm, normal},
     daemon::Handle,
-    proxy::Refusal,
-    snapshot::{Service, Snapshot},
+    proxy::RefusalReason,
+    snapshot::{ServiceSnapshot, Snapshot},
 };
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -50,7 +50,7 @@ pub struct Stop {
     pub state: State,
 }
 
-pub(super) fn find<'a>(snapshot: &'a Snapshot, name: &str) -> anyhow::Result<&'a Service> {
+pub(super) fn find<'a>(snapshot: &'a Snapshot, name: &str) -> anyhow::Result<&'a ServiceSnapshot> {
     Ok(snapshot.service(&normal(name)).with_context(|| format!("no service is named {name:?}"))?)
 }
 
@@ -76,26 +76,27 @@ impl Explanation {
         let passed_over = walk.take_while(|&index| !service.backends[index].serving).map(stop);
         let allowed = config.allows(client.ip().to_canonical());
         let mut candidates: Vec<_> = service.candidates(client, to).filter(|_| allowed).collect();
-        let is_proxied = allowed && config.forward == Forward::Proxy;
-        let foreseen = is_proxied.then(|| daemon.proxy().foresee(&config.name, client, to));
-        if let Some(foreseen) = foreseen.flatten() {
-            notes.extend(apply_loads(service, &mut candidates, foreseen));
+        let proxy = config.forwarding.proxy_options();
+        let is_proxied = allowed && proxy.is_some();
+        let predicted = is_proxied.then(|| daemon.proxy().predict(&config.name, client, to));
+        if let Some(predicted) = predicted.flatten() {
+            notes.extend(apply_loads(service, &mut candidates, predicted));
         }
         let mut candidates = candidates.into_iter().map(stop);
         let remarks = [
             (!allowed, "the client is not in the service's `allow` list"),
             (service.table.is_none(), "no backend is taking new flows"),
             (
-                config.algorithm == Algorithm::LeastConnections,
+                config.pool.algorithm == PoolAlgorithm::LeastConnections,
                 "least-connections takes the least loaded backend; this order only breaks ties",
             ),
             (
-                config.proxy.load_bound.is_some()
+                proxy.is_some_and(|proxy| proxy.load_bound.is_some())
                     || service.backends.iter().any(|backend| backend.max_connections.is_some()),
                 "a backend that is full passes the flow to the next",
             ),
             (
-                config.proxy.slow_start.is_some(),
+                proxy.is_some_and(|proxy| proxy.slow_start.is_some()),
                 "a backend in slow start passes some of its flows to the next",
             ),
         ];
@@ -104,10 +105,10 @@ impl Explanation {
             service: config.name.clone(),
             client,
             to,
-            hash_on: config.hash_on.word().into(),
+            hash_on: config.pool.hash_on.word().into(),
             hash: format!("{hash:016x}"),
             slot: service.table.as_ref().and_then(|table| table.slot(hash)),
-            table_size: config.table_size.get(),
+            table_size: config.pool.table_size.get(),
             passed_over: passed_over.collect(),
             backend: candidates.next(),
             fallbacks: candidates.take(FALLBACKS).collect(),
@@ -119,20 +120,20 @@ impl Explanation {
 /// Puts the proxy's real choice first among `candidates`, or removes them all if it would refuse
 /// the flow. Returns a note if that changes anything.
 fn apply_loads(
-    service: &Service,
+    service: &ServiceSnapshot,
     candidates: &mut Vec<usize>,
-    foreseen: Result<SocketAddr, Refusal>,
+    predicted: Result<SocketAddr, RefusalReason>,
 ) -> Option<String> {
     let first = &service.backends[*candidates.first()?];
-    let whose = match foreseen {
+    let whose = match predicted {
         Ok(chosen) => {
             let place = candidates.iter().position(|&i| service.backends[i].address == chosen)?;
             candidates[..=place].rotate_right(1);
             let note = || format!("{:?} comes first, but passes this flow on for now", first.name);
             return (place > 0).then(note);
         }
-        Err(Refusal::ServiceFull) => "the service",
-        Err(Refusal::BackendsFull) => "every backend",
+        Err(RefusalReason::ServiceFull) => "the service",
+        Err(RefusalReason::BackendsFull) => "every backend",
         Err(_) => return None,
     };
     candidates.clear();
@@ -141,18 +142,18 @@ fn apply_loads(
 
 /// The address that the client connects to, which is part of a 5-tuple.
 fn destination(
-    service: &Service,
+    service: &ServiceSnapshot,
     query: &ExplainQuery,
     notes: &mut Vec<String>,
 ) -> anyhow::Result<SocketAddr> {
-    let (listen, text) = (service.config.listen, service.config.listen_text());
+    let (listen, text) = (service.config.listener.address, service.config.listener.to_string());
     if let Some(to) = query.to {
         let ip_fits = listen.ip().is_unspecified() || listen.ip() == to.ip().to_canonical();
         let port_fits = [0, to.port()].contains(&listen.port());
         ensure!(ip_fits && port_fits, "the service listens on {text}, not on {to}");
         return Ok(to);
     }
-    if service.config.hash_on == HashOn::Source {
+    if service.config.pool.hash_on == HashOn::Source {
         return Ok(listen);
     }
     if listen.port() == 0 {

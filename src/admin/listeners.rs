@@ -4,7 +4,7 @@ use super::{
     routes,
     socket::{Acceptor, ControlSocket, FileId},
 };
-use crate::{config::Admin, daemon::Handle};
+use crate::{config::AdminSettings, daemon::Handle};
 use anyhow::Context;
 use axum::Router;
 use hyper::server::conn::http1;
@@ -70,7 +70,7 @@ impl Inherited {
 
 impl Listeners {
     /// Binds whatever is not `inherited`.
-    pub fn bind(config: &Admin, mut inherited: Inherited) -> anyhow::Result<Self> {
+    pub fn bind(config: &AdminSettings, mut inherited: Inherited) -> anyhow::Result<Self> {
         let path = &config.socket;
         let kept = inherited.socket.take_if(|old| old.path == *path);
         let socket = kept.map_or_else(|| ControlSocket::bind(path), Ok).with_context(|| {

@@ -54,10 +54,10 @@ pub struct Changed {
 
 impl Changed {
     fn new(view: &View, service: &str, backend: Name) -> Self {
-        let mut services = view.snapshot.services.iter().zip(&view.rosters);
+        let mut services = view.snapshot.services.iter().zip(&view.backend_lists);
         let found = services.find(|(found, _)| &*found.config.name == service);
         Self {
-            addresses: found.map_or(Vec::new(), |(_, roster)| roster.addresses_of(&backend)),
+            addresses: found.map_or(Vec::new(), |(_, list)| list.addresses_of(&backend)),
             change: view.overrides.of(service).get(&backend).cloned(),
             serving: found.map_or(0, |(s, _)| s.backends.iter().filter(|b| b.serving).count()),
             backend,

@@ -5,13 +5,13 @@ use super::dashboard::{self, Overview};
 use super::reports::Reports;
 use super::{Changed, ExplainQuery, Explanation, Failure, Reloaded, Status, StatusQuery};
 use crate::{
-    config::{Forward, Source, limits, unbracket},
-    control::Command,
+    config::{ConfigText, ForwardMode, limits, unbracket},
+    control::BackendCommand,
     daemon::Handle,
     fleet::{Announcements, peers},
     footprint, metrics,
-    snapshot::Service,
-    sys::memory::Room,
+    snapshot::ServiceSnapshot,
+    sys::memory::FreeMemory,
     upgrade::Identity,
 };
 use anyhow::Context;
@@ -97,7 +97,11 @@ async fn refuse_foreign_host(request: Request) -> Result<Request, Refusal> {
 /// A body is in memory up to three times while it is read and decoded.
 async fn refuse_body_without_room(request: Request) -> Result<Request, Refusal> {
     let size = request.body().size_hint().upper().unwrap_or(u64::MAX);
-    footprint::ensure_fits("the request", 3 * size.min(limits::REQUEST_BYTES as u64), Room::own)?;
+    footprint::ensure_fits(
+        "the request",
+        3 * size.min(limits::REQUEST_BYTES as u64),
+        FreeMemory::own,
+    )?;
     Ok(request)
 }
 
@@ -144,7 +148,7 @@ async fn flows(
     let Query(StatusQuery { service }) = query?;
     api.json(move |daemon| {
         let snapshot = &daemon.view().snapshot;
-        let is_nat = |service: &Service| service.config.forward == Forward::Nat;
+        let is_nat = |service: &ServiceSnapshot| service.config.mode() == ForwardMode::Nat;
         let named =
             service.as_deref().map(|name| super::explain::find(snapshot, name)).transpose()?;
         anyhow::ensure!(
@@ -201,7 +205,7 @@ async fn plan(
     State(api): State<Api>,
     body: Result<Bytes, BytesRejection>,
 ) -> Result<Response, Refusal> {
-    let plan = api.daemon.plan(json::<Source>(body)?).await?;
+    let plan = api.daemon.plan(json::<ConfigText>(body)?).await?;
     api.json(|_| Ok(plan)).await
 }
 
@@ -209,7 +213,7 @@ async fn backend(
     State(api): State<Api>,
     body: Result<Bytes, BytesRejection>,
 ) -> Result<Json<Changed>, Refusal> {
-    let command: Command = json(body)?;
+    let command: BackendCommand = json(body)?;
     let service = command.service.clone();
     let backend = api.daemon.command(command).await?;
     Ok(Json(Changed::new(&api.daemon.view(), &service, backend)))

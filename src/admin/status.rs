@@ -2,14 +2,14 @@
 
 use crate::{
     config::{Keyword, Name},
-    control::{Override, Roster},
+    control::{BackendList, Override},
     daemon::{Handle, Happening, View},
     fleet::Announcements,
     plane::{
         BackendTraffic, Chains, Counters, Drops, Fault, FlowTable, Latency, ServiceTraffic,
         add_drops,
     },
-    snapshot::{Backend, Service},
+    snapshot::{BackendSnapshot, ServiceSnapshot},
 };
 use serde::{Deserialize, Serialize};
 use std::{
@@ -112,7 +112,7 @@ pub enum State {
 }
 
 impl State {
-    pub(super) fn of(backend: &Backend) -> Self {
+    pub(super) fn of(backend: &BackendSnapshot) -> Self {
         let facts = [
             (backend.down, Self::Down),
             (backend.draining, Self::Draining),
@@ -144,13 +144,10 @@ impl OverrideStatus {
     pub(super) fn all(view: &View) -> Vec<Self> {
         let services = view.snapshot.services.iter().map(|service| &service.config.name);
         let overridden =
-            services.zip(&view.rosters).filter(|(s, _)| !view.overrides.of(s).is_empty());
+            services.zip(&view.backend_lists).filter(|(s, _)| !view.overrides.of(s).is_empty());
         let present: HashSet<_> = overridden
-            .flat_map(|(service, roster)| {
-                roster
-                    .entries
-                    .iter()
-                    .filter_map(move |e| Some((service, e.overridden_as.as_ref()?)))
+            .flat_map(|(service, list)| {
+                list.entries.iter().filter_map(move |e| Some((service, e.overridden_as.as_ref()?)))
             })
             .collect();
         let status = |(service, backend, change): (&Name, &Name, &Override)| Self {
@@ -175,10 +172,10 @@ impl Status {
         for report in &traffic.services {
             by_service.entry(&report.name).or_default().push(report);
         }
-        let services = view.snapshot.services.iter().zip(&view.rosters);
-        let services = services.filter(|(s, _)| wanted(&s.config.name)).map(|(service, roster)| {
+        let services = view.snapshot.services.iter().zip(&view.backend_lists);
+        let services = services.filter(|(s, _)| wanted(&s.config.name)).map(|(service, list)| {
             let reports = by_service.remove(&service.config.name).unwrap_or_default();
-            ServiceStatus::new(service, roster, &reports)
+            ServiceStatus::new(service, list, &reports)
         });
         Ok(Self {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -205,9 +202,9 @@ impl Status {
 }
 
 impl ServiceStatus {
-    fn new(service: &Service, roster: &Roster, reports: &[&ServiceTraffic]) -> Self {
+    fn new(service: &ServiceSnapshot, list: &BackendList, reports: &[&ServiceTraffic]) -> Self {
         let config = &service.config;
-        let (counts_flows, unchecked) = (config.counts_flows(), config.health.is_none());
+        let (counts_flows, unchecked) = (config.counts_flows(), config.pool.health.is_none());
         let zero = Counters { live_flows: counts_flows.then_some(0), ..Counters::default() };
         let (mut traffic, mut drops) = (zero, Drops::new());
         let mut by_address = BTreeMap::new();
@@ -230,11 +227,11 @@ impl ServiceStatus {
         );
         Self {
             name: config.name.clone(),
-            listen: config.listen_text(),
-            protocol: config.protocol.word().into(),
-            forward: config.forward.word().into(),
-            algorithm: config.algorithm.word().into(),
-            table_size: config.table_size.get(),
+            listen: config.listener.to_string(),
+            protocol: config.listener.protocol.word().into(),
+            forward: config.mode().word().into(),
+            algorithm: config.pool.algorithm.word().into(),
+            table_size: config.pool.table_size.get(),
             fingerprint: service
                 .table
                 .as_ref()
@@ -243,7 +240,7 @@ impl ServiceStatus {
             second_chance: reports.iter().find_map(|report| report.chains),
             starting: service.starting,
             counts_flows,
-            warnings: roster.warnings.clone(),
+            warnings: list.warnings.clone(),
             traffic,
             retries: reports.iter().map(|report| report.retries).sum(),
             connect_latency: reports.iter().find_map(|report| report.connect_latency),
@@ -254,7 +251,7 @@ impl ServiceStatus {
 }
 
 impl BackendStatus {
-    fn new(backend: &Backend, share: f64, unchecked: bool, traffic: Counters) -> Self {
+    fn new(backend: &BackendSnapshot, share: f64, unchecked: bool, traffic: Counters) -> Self {
         Self {
             name: backend.name.clone(),
             address: backend.address,

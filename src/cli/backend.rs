@@ -4,7 +4,7 @@ use super::output::plain;
 use crate::{
     admin::{BackendStatus, Changed, Client, ServiceStatus, State},
     config,
-    control::{Action, Command},
+    control::{Action, BackendCommand},
 };
 use anyhow::{Context, ensure};
 use std::{
@@ -65,7 +65,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     let mut said = Ok(());
     if !has_left {
-        let command = Command { action, service: service.clone(), backend, weight, name, backup };
+        let command =
+            BackendCommand { action, service: service.clone(), backend, weight, name, backup };
         let changed = balancer.command(&command)?;
         subject = changed.backend.to_string();
         let outcome = action.outcome(changed.change.as_ref());
@@ -88,7 +89,11 @@ fn is_called(backend: &BackendStatus, text: &str) -> bool {
 }
 
 /// Says so if the command leaves something without the traffic that it was meant to have.
-fn warn(command: &Command, changed: &Changed, status: impl Fn() -> anyhow::Result<ServiceStatus>) {
+fn warn(
+    command: &BackendCommand,
+    changed: &Changed,
+    status: impl Fn() -> anyhow::Result<ServiceStatus>,
+) {
     if matches!(command.action, Action::Add | Action::Enable | Action::Reset) {
         // An override can be reset after its service has gone.
         let Ok(after) = status() else { return };

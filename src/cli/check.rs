@@ -2,8 +2,8 @@
 
 use super::output::count;
 use crate::{
-    config::{Admin, Config, Name, Protocol, Service},
-    control::{Answer, Control, Overrides},
+    config::{AdminSettings, Config, Protocol},
+    control::{Control, Overrides, SourceUpdate},
     daemon::state,
     dns,
     fleet::routes,
@@ -42,7 +42,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         return Ok(out.write_all(kernel::backend_setup(&config)?.as_bytes())?);
     }
     let services = count(config.services.len(), "service");
-    let backends = count(config.services.iter().map(|s| s.backends.len()).sum(), "backend");
+    let backends = count(config.services.iter().map(|s| s.pool.backends.len()).sum(), "backend");
     // Some loops between services are the same on every host.
     Control::new(config.clone(), Overrides::default(), Instant::now())
         .map_err(|why| anyhow!(why))?;
@@ -69,22 +69,21 @@ fn list(out: &mut impl Write, kind: &str, findings: &[String]) -> io::Result<()>
 /// What stands in the way on this host, each with its mend.
 fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
     let mut problems = Vec::new();
-    for service in config.services.iter().filter(|service| !service.forward.is_packet()) {
+    for service in &config.services {
+        let Some(options) = service.forwarding.proxy_options() else { continue };
         let about = |problem| format!("service {:?}: {problem}", service.name);
-        problems.extend(listener_problem(service).map(about));
+        problems.extend(listener_problem(service.listener.address, options.free_bind).map(about));
     }
-    let ips: BTreeSet<_> = config.services.iter().flat_map(|s| s.listed_hosts()).collect();
+    let ips: BTreeSet<_> = config.services.iter().flat_map(|s| s.pool.listed_hosts()).collect();
     for ip in ips {
         if let Err(error) = net::source_towards(SocketAddr::new(ip, 9)) {
             problems.push(format!("backend {ip} cannot be reached: {error}: add a route to it"));
         }
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let answers = runtime.block_on(dns::resolve_all(config.hosts(), &config.name_servers));
-    for (host, answer) in &answers {
-        let problem = |why| format!("cannot resolve {host}: {why}: mend the name, or [dns]");
-        problems.extend(answer.failure().map(problem));
-    }
+    let answers = runtime.block_on(dns::resolve_all(config.sources(), &config.name_servers));
+    let failures = answers.iter().filter_map(|update| update.endpoints.as_ref().err());
+    problems.extend(failures.map(|why| format!("{why}: fix the name, or [dns]")));
     if !config.fleet.peers.is_empty() && config.admin.http.is_none_or(|a| a.ip().is_loopback()) {
         problems.push(
             "peers cannot read this balancer: give `http` under [admin] an address that they reach"
@@ -106,14 +105,14 @@ fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
 fn roster_problems(
     config: &Config,
     overrides: Overrides,
-    answers: Vec<(Name, Answer)>,
+    answers: Vec<SourceUpdate>,
 ) -> Vec<String> {
     let now = Instant::now();
     let mut control = match Control::new(config.clone(), overrides, now) {
         Ok(control) => control,
         Err(why) => return vec![why],
     };
-    answers.into_iter().for_each(|(host, answer)| control.resolved(&host, answer, now));
+    answers.into_iter().for_each(|update| control.discovered(update, now));
     match net::own_addresses() {
         Ok(addresses) => control.set_own_addresses(addresses, now),
         Err(error) => return vec![format!("cannot read this host's addresses: {error}")],
@@ -123,7 +122,7 @@ fn roster_problems(
 
 /// The places that the balancer writes to. It makes any folder but the access log's.
 fn path_problems(config: &Config) -> Vec<String> {
-    let Admin { socket, state_dir, .. } = &config.admin;
+    let AdminSettings { socket, state_dir, .. } = &config.admin;
     let log = config.proxy.access_log.as_deref().filter(|&path| path != "-");
     let places = [
         ("access_log", log, 2),
@@ -139,8 +138,7 @@ fn path_problems(config: &Config) -> Vec<String> {
 }
 
 /// A port in use is no problem, since the balancer itself may be what is using it.
-fn listener_problem(service: &Service) -> Option<String> {
-    let listen = service.listen;
+fn listener_problem(listen: SocketAddr, free_bind: bool) -> Option<String> {
     // A TCP socket that never listens takes no traffic from anyone.
     let bind = || {
         let socket = net::socket(listen, Protocol::Tcp)?;
@@ -150,7 +148,7 @@ fn listener_problem(service: &Service) -> Option<String> {
     let error = bind().err()?;
     let mend = match error.kind() {
         ErrorKind::AddrInUse => return None,
-        ErrorKind::AddrNotAvailable if service.proxy.free_bind => return None,
+        ErrorKind::AddrNotAvailable if free_bind => return None,
         ErrorKind::AddrNotAvailable => "add the address to this host, or set free_bind = true",
         ErrorKind::PermissionDenied => "run as root, or grant CAP_NET_BIND_SERVICE",
         _ => "choose another address",

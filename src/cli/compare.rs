@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     compare::{self, Conditions, Events, Family, Outcome, Report, Row},
-    config::{Config, Service},
+    config::{Config, ServiceConfig},
 };
 use anyhow::{Context, bail, ensure};
 use clap::{ValueEnum, value_parser};
@@ -129,7 +129,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     saved.and(printed)
 }
 
-fn find_service(path: &Path, name: Option<&str>) -> anyhow::Result<Arc<Service>> {
+fn find_service(path: &Path, name: Option<&str>) -> anyhow::Result<Arc<ServiceConfig>> {
     let services = Config::load(path)?.services;
     let mut matching =
         services.iter().filter(|service| name.is_none_or(|name| name == &*service.name));
@@ -148,11 +148,11 @@ fn find_service(path: &Path, name: Option<&str>) -> anyhow::Result<Arc<Service>>
 
 impl Args {
     /// The backends that take keys in the ordinary course.
-    fn pool(&self, service: Option<&Service>) -> anyhow::Result<Backends> {
+    fn pool(&self, service: Option<&ServiceConfig>) -> anyhow::Result<Backends> {
         let mut members = self.members.clone();
         if let Some(service) = service {
-            for backend in service.backends.iter().filter(|backend| !backend.backup) {
-                if let Some(host) = backend.target.host() {
+            for backend in service.pool.backends.iter().filter(|backend| !backend.backup) {
+                if let Some(host) = backend.target.source() {
                     bail!(
                         "{host} stands for however many addresses DNS gives: use --backends N, or list them with --backend"
                     );
@@ -175,7 +175,7 @@ impl Args {
     /// One entry for each algorithm at each value of the settings that it has.
     fn algorithms(
         &self,
-        service: Option<&Service>,
+        service: Option<&ServiceConfig>,
         backends: usize,
     ) -> anyhow::Result<Vec<(Family, Algorithm)>> {
         let sweeps = |setting| self.sweep == Some(setting);
@@ -201,12 +201,14 @@ impl Args {
             let sizes = values(
                 &self.table_size,
                 sweeps(Sweep::TableSize).then_some(&swept_sizes),
-                service.map(|s| s.table_size.get()),
+                service.map(|s| s.pool.table_size.get()),
             );
             let points = values(
                 &self.points,
                 sweeps(Sweep::Points).then_some(swept_points),
-                service.map(|s| s.points),
+                service.map(|s| {
+                    s.pool.algorithm.ring_points().unwrap_or(maglev_hash::Ring::DEFAULT_POINTS)
+                }),
             );
             for (&size, &points) in
                 sizes.iter().flat_map(|size| points.iter().map(move |p| (size, p)))

@@ -3,8 +3,8 @@
 use super::output::{self, count, percent, plain};
 use crate::{
     admin::Client,
-    config::{Name, Source},
-    control::{Change, ServicePlan, ShareChange},
+    config::{ConfigText, Name},
+    control::{ServiceChange, ServicePlan, ShareChange},
 };
 use anyhow::Context;
 use std::{
@@ -36,13 +36,13 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             .file
             .context("the balancer has no file: give one with -c")?,
     };
-    let plan = args.balancer.plan(&Source::read(&file)?)?;
+    let plan = args.balancer.plan(&ConfigText::read(&file)?)?;
     if args.json {
         return output::json(&plan);
     }
     let mut out = output::columns();
     let (same, changed): (Vec<_>, Vec<_>) =
-        plan.services.iter().partition(|service| service.change == Change::Unchanged);
+        plan.services.iter().partition(|service| service.change == ServiceChange::Unchanged);
     changed.iter().try_for_each(|service| write_service(&mut out, service))?;
     writeln!(out, "{} would change, and {} not", count(changed.len(), "service"), same.len())?;
     plan.warnings.iter().try_for_each(|warning| writeln!(out, "warning: {}", plain(warning)))?;
@@ -53,8 +53,8 @@ fn write_service(out: &mut impl Write, plan: &ServicePlan) -> io::Result<()> {
     let name = plain(&plan.name);
     let about = if plan.estimated { "about " } else { "" };
     match plan.change {
-        Change::Added => writeln!(out, "{name}: added")?,
-        Change::Removed => return writeln!(out, "{name}: removed\n"),
+        ServiceChange::Added => writeln!(out, "{name}: added")?,
+        ServiceChange::Removed => return writeln!(out, "{name}: removed\n"),
         _ if plan.moves.is_empty() => writeln!(out, "{name}: changed, and no client would move")?,
         _ => writeln!(out, "{name}: {about}{} of clients would move", percent(plan.moved))?,
     }

@@ -1,7 +1,7 @@
 //! `maglev run`
 
 use crate::{
-    config::{self, Keyword, Source},
+    config::{self, ConfigText, Keyword},
     daemon::Daemon,
     log, signals,
     upgrade::Predecessor,
@@ -50,7 +50,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     signals::block_strays()?;
     log::start()?;
     let predecessor = Predecessor::find()?;
-    let source = args.config.map_or_else(|| args.quick.source(), |path| Source::read(&path));
+    let source = args.config.map_or_else(|| args.quick.source(), |path| ConfigText::read(&path));
     let started = source.and_then(|source| Daemon::start(source, predecessor.as_ref()));
     if let Some(predecessor) = predecessor {
         predecessor.conclude(started.as_ref().err());
@@ -65,7 +65,7 @@ fn announce(daemon: &Daemon) {
     let handle = daemon.handle();
     let config = &handle.view().snapshot.config;
     if let [service] = &config.services[..] {
-        let (listen, forward) = (service.listen_text(), service.forward.word());
+        let (listen, forward) = (service.listener.to_string(), service.mode().word());
         tracing::info!("service {:?} on {listen}, by {forward}", service.name);
     } else {
         tracing::info!("{} services", config.services.len());
@@ -78,7 +78,7 @@ fn announce(daemon: &Daemon) {
 
 impl Quick {
     /// The file that these options stand for.
-    fn source(self) -> anyhow::Result<Source> {
+    fn source(self) -> anyhow::Result<ConfigText> {
         let table = |keys: &[(&str, Option<String>)]| -> Table {
             keys.iter().filter_map(|(key, v)| Some((key.to_string(), v.clone()?.into()))).collect()
         };
@@ -96,19 +96,20 @@ impl Quick {
         let file = |admin: &Table| {
             let parts =
                 [("admin", Value::from(admin.clone())), ("service", vec![service.clone()].into())];
-            Source {
+            ConfigText {
                 path: None,
                 text: Table::from_iter(parts.map(|(key, v)| (key.into(), v))).to_string(),
             }
         };
         // Its lines and columns would mean nothing to the user.
-        let config =
-            file(&admin).check().map_err(|error| match error.downcast::<config::Error>() {
+        let config = file(&admin).check().map_err(|error| {
+            match error.downcast::<config::ConfigError>() {
                 Ok(error) => anyhow!(error.message),
                 Err(other) => other,
-            })?;
+            }
+        })?;
         // Every such service has the same name, so overrides are kept apart by its address.
-        let config::Service { protocol, listen, .. } = &*config.services[0];
+        let config::Listener { protocol, address: listen } = config.services[0].listener;
         let folder = config.admin.state_dir.join(format!("{}-{listen}", protocol.word()));
         admin.insert("state_dir".into(), folder.to_string_lossy().as_ref().into());
         Ok(file(&admin))

@@ -1,15 +1,16 @@
-//! What a service's open flows depend on, and whether another config would still give them that.
+//! What a service's open flows depend on, and whether a new config would break them.
 //!
-//! A reload, an upgrade and a start that finds flows in the kernel all ask [`keeps_flows`].
+//! [`keeps_flows`] is called for a reload, for an upgrade, and for a start that finds flows in the
+//! kernel.
 
-use super::{Config, Forward, HashOn, Keyword, Protocol, ProxyOptions, Service, service::covers};
-use anyhow::bail;
-use std::{
-    collections::HashMap,
-    net::{SocketAddr, UdpSocket},
+use super::{
+    Config, DirectOptions, Encapsulation, ForwardMode, Forwarding, HashOn, Keyword, Listener,
+    NatOptions, Pool, Protocol, ProxyOptions, ServiceConfig,
 };
+use anyhow::bail;
+use std::{collections::HashMap, net::UdpSocket};
 
-/// How a flow's packets keep finding its backend.
+/// What keeps a flow's packets going to the same backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Affinity {
     /// The proxy's sockets.
@@ -17,143 +18,139 @@ pub enum Affinity {
     /// A NAT session.
     Session,
     /// An entry in the flow table.
-    Entry(Slots),
-    /// Its slot's chain.
-    Chain(Slots),
-    /// Its slot alone, so it breaks whenever that moves.
+    Entry(SlotMapping),
+    /// Second chance's chain of the backends that have owned the flow's slot.
+    Chain(SlotMapping),
+    /// Only the flow's slot, so the flow breaks when the slot goes to another backend.
     Slot,
 }
 
 /// What decides a flow's slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slots {
+pub struct SlotMapping {
     pub count: u32,
     pub hash_on: HashOn,
 }
 
-/// A service as its open flows know it.
+/// The parts of a service that its open flows depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Serving {
-    pub listen: SocketAddr,
-    pub protocol: Protocol,
-    pub forward: Forward,
+pub struct FlowNeeds {
+    pub listener: Listener,
+    pub mode: ForwardMode,
     pub affinity: Affinity,
 }
 
-/// Whether a running service has flows, from least to most.
+/// Whether a running service has flows. Each variant allows fewer changes than the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Usage {
     Idle,
-    /// Each is on the backend that owns its slot.
+    /// It has flows, and each is on the backend that owns the flow's slot.
     OnTheirSlots,
     InUse,
 }
 
-impl Serving {
-    /// Every key is named here, so a new one does not compile until someone has decided what it
-    /// means for open flows.
-    pub fn of(service: &Service) -> Self {
-        let &Service {
-            listen,
-            protocol,
-            forward,
+impl FlowNeeds {
+    /// The patterns here name every field. So a new key does not compile until someone has decided
+    /// what it means for open flows.
+    pub fn of(service: &ServiceConfig) -> Self {
+        // A field that is ignored is of one of two kinds. Most are read only when a flow begins.
+        // The timeouts, `on_down` and `announce_address` exist to end flows or to attract traffic.
+        let ServiceConfig { listener, pool, forwarding, name: _, allow: _, idle_timeout: _ } =
+            service;
+        let &Pool {
             table_size,
             hash_on,
-            tracking,
-            second_chance: _,
-            // These are read when a flow begins, and the flow keeps the outcome.
-            name: _,
-            algorithm: _,
-            points: _,
-            fail_open: _,
-            preserve_client: _,
-            source_addresses: _,
-            allow: _,
-            health: _,
-            passive: _,
             backends: _,
-            proxy:
-                ProxyOptions {
-                    connect_timeout: _,
-                    retries: _,
-                    send_proxy: _,
-                    accept_proxy: _,
-                    slow_start: _,
-                    load_bound: _,
-                    max_connections: _,
-                    keepalive: _,
-                    replies: _,
-                    free_bind: _,
-                },
-            // These are there to end flows, or to say whether the traffic comes here at all.
-            idle_timeout: _,
+            algorithm: _,
+            health: _,
+            ejection: _,
+            fail_open: _,
             on_down: _,
             drain_timeout: _,
-            announce_address: _,
-        } = service;
-        let slots = Slots { count: table_size.get(), hash_on };
-        let affinity = match forward {
-            Forward::Proxy => Affinity::Sockets,
-            Forward::Nat => Affinity::Session,
-            _ if service.has_second_chance() => Affinity::Chain(slots),
-            _ if tracking => Affinity::Entry(slots),
-            _ => Affinity::Slot,
+        } = pool;
+        let slots = SlotMapping { count: table_size.get(), hash_on };
+        let affinity = match forwarding {
+            Forwarding::Proxy(ProxyOptions {
+                connect_timeout: _,
+                retries: _,
+                send_proxy: _,
+                accept_proxy: _,
+                slow_start: _,
+                load_bound: _,
+                max_connections: _,
+                keepalive: _,
+                replies: _,
+                free_bind: _,
+            }) => Affinity::Sockets,
+            Forwarding::Nat(NatOptions { source: _, announce_address: _ }) => Affinity::Session,
+            Forwarding::Direct(DirectOptions {
+                tracking,
+                announce_address: _,
+                encapsulation:
+                    Encapsulation::L2
+                    | Encapsulation::Ipip { sources: _ }
+                    | Encapsulation::Gre { sources: _ }
+                    | Encapsulation::Gue { sources: _, second_chance: _ },
+            }) => match (service.has_second_chance(), tracking) {
+                (true, _) => Affinity::Chain(slots),
+                (false, true) => Affinity::Entry(slots),
+                (false, false) => Affinity::Slot,
+            },
         };
-        Self { listen, protocol, forward, affinity }
+        Self { listener: *listener, mode: forwarding.mode(), affinity }
     }
 
-    /// The most usage with which this service's flows would survive under `next`.
+    /// The highest usage at which changing to `next` breaks no flow.
     fn survives(&self, next: &Self) -> Usage {
         use Affinity::{Chain, Entry, Session, Slot, Sockets};
         match (self.affinity, next.affinity) {
             (old, new) if old == new => Usage::InUse,
             (Entry(_) | Slot, Entry(_)) | (Slot, Chain(_)) => Usage::InUse,
-            // NAT leaves the host's own connections to it.
-            (Sockets, Session) if self.protocol == Protocol::Tcp => Usage::InUse,
+            // NAT passes the packets of the host's own TCP connections up to the host.
+            (Sockets, Session) if self.listener.protocol == Protocol::Tcp => Usage::InUse,
             (Entry(old), Chain(new)) if old == new => Usage::OnTheirSlots,
             _ => Usage::Idle,
         }
     }
 
-    /// Whether the packet path, serving `next`, would take packets of this service's flows.
+    /// Whether `next` would take packets that belong to this service's flows.
     fn loses_packets_to(&self, next: &Self) -> bool {
-        let (old, new) = (self.listen, next.listen);
-        let is_hosts = || UdpSocket::bind((new.ip(), 0)).is_ok();
-        self.protocol == next.protocol
-            && (old.port() == new.port() || old.port() == 0 || new.port() == 0)
-            && (old.ip() == new.ip() || covers(old.ip(), new.ip()) && is_hosts())
+        let (old, new) = (self.listener, next.listener);
+        let host_has_address = || UdpSocket::bind((new.ip(), 0)).is_ok();
+        old.protocol == new.protocol
+            && (old.port() == new.port() || old.has_every_port() || new.has_every_port())
+            && (old.ip() == new.ip() || old.is_wildcard_for(new.ip()) && host_has_address())
     }
 
     fn describe(&self) -> String {
-        let forward = self.forward.word();
+        let mode = self.mode.word();
         match self.affinity {
-            Affinity::Chain(_) => format!("{forward} with second chance"),
-            Affinity::Slot => format!("{forward} without tracking"),
-            _ => forward.into(),
+            Affinity::Chain(_) => format!("{mode} with second chance"),
+            Affinity::Slot => format!("{mode} without tracking"),
+            _ => mode.into(),
         }
     }
 }
 
-/// Fails if `next` would take over flows of a `running` service, and break them. A service that
-/// `next` leaves out is meant to end.
+/// Fails if a service of `next` would take over the flows of a `running` service and break them.
+/// It does not protect the flows of a service that `next` simply removes.
 pub fn keeps_flows(
-    running: &[Serving],
+    running: &[FlowNeeds],
     next: &Config,
-    mut usage: impl FnMut(&Serving) -> Usage,
+    mut usage: impl FnMut(&FlowNeeds) -> Usage,
 ) -> anyhow::Result<()> {
-    let next: Vec<_> = next.services.iter().map(|service| Serving::of(service)).collect();
-    let by_listener = |all: &[Serving]| -> HashMap<_, _> {
-        all.iter().map(|one| ((one.protocol, one.listen), *one)).collect()
+    let next: Vec<_> = next.services.iter().map(|service| FlowNeeds::of(service)).collect();
+    let by_listener = |all: &[FlowNeeds]| -> HashMap<_, _> {
+        all.iter().map(|one| (one.listener, *one)).collect()
     };
     let (before, after) = (by_listener(running), by_listener(&next));
-    let added: Vec<_> =
-        next.iter().filter(|new| !before.contains_key(&(new.protocol, new.listen))).collect();
+    let added: Vec<_> = next.iter().filter(|new| !before.contains_key(&new.listener)).collect();
     for old in running {
-        let same = after.get(&(old.protocol, old.listen));
-        // A service on every port does not take the port of another that stays in the packet path.
-        let stays = same.is_some_and(|same| same.forward.is_packet());
-        let others = added.iter().copied().filter(|new| match new.forward.is_packet() {
-            true => old.loses_packets_to(new) && !(stays && new.listen.port() == 0),
+        let same = after.get(&old.listener);
+        // In the packet path, a service on one port wins over a new service on every port.
+        let stays = same.is_some_and(|same| same.mode.is_packet());
+        let others = added.iter().copied().filter(|new| match new.mode.is_packet() {
+            true => old.loses_packets_to(new) && !(stays && new.listener.has_every_port()),
             false => same.is_none() && new.loses_packets_to(old),
         });
         for new in same.into_iter().chain(others) {
@@ -171,7 +168,7 @@ pub fn keeps_flows(
             bail!(
                 "{change} would break the flows to {}: {drain}remove the service in one reload \
                  and add it in the next",
-                old.listen
+                old.listener.address
             );
         }
     }
@@ -214,7 +211,7 @@ mod tests {
             ("0.0.0.0:80 proxy", "OWN l2", Idle),
             ("0.0.0.0:80 proxy", "192.0.2.1:80 l2", InUse),
         ] {
-            let running = [Serving::of(&config(old).services[0])];
+            let running = [FlowNeeds::of(&config(old).services[0])];
             for usage in [Idle, OnTheirSlots, InUse] {
                 let is_kept = keeps_flows(&running, &config(new), |_| usage).is_ok();
                 assert_eq!(is_kept, usage <= most, "{old:?} to {new:?} when {usage:?}");

@@ -1,43 +1,18 @@
-//! A service's `allow` key: which clients it serves.
+//! Which clients a service serves.
 
-use super::{
-    Forward,
-    reader::{Result, Section, Value},
-};
 use ipnet::IpNet;
 use std::net::IpAddr;
 
-const EVERYONE: &str = "everyone";
-
-const NAT_NEEDS_IT: &str = "forward = \"nat\" sends packets on before this host's firewall sees \
-    them, and the backends' firewalls see only this host. So say who may connect: allow = \
-    [\"10.0.0.0/8\"] for some networks, or allow = \"everyone\"";
-
-/// The only clients that a service serves.
+/// The only networks that a service serves.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Allow(Vec<IpNet>);
+pub struct AllowList(Vec<IpNet>);
 
-impl Allow {
-    /// `None` stands for everyone.
-    pub(super) fn read(section: &mut Section, forward: Forward) -> Result<Option<Self>> {
-        let read = |value: Value| {
-            let item = |text: &str| match text.eq_ignore_ascii_case(EVERYONE) {
-                true if value.items().count() > 1 => {
-                    Err(format!("write {EVERYONE:?} alone, or only networks"))
-                }
-                true => Ok(None),
-                false => network(text).map(Some),
-            };
-            let networks: Option<Vec<_>> = value.list(|v| v.parsed(item))?.into_iter().collect();
-            Ok(networks.map(|networks| Self(IpNet::aggregate(&networks))))
-        };
-        match forward {
-            Forward::Nat => section.require_because("allow", NAT_NEEDS_IT, read),
-            _ => Ok(section.get("allow", read)?.flatten()),
-        }
+impl AllowList {
+    pub fn new(networks: Vec<IpNet>) -> Self {
+        Self(IpNet::aggregate(&networks))
     }
 
-    /// In order, and no two overlap.
+    /// The networks are sorted, and no two overlap.
     pub fn networks(&self) -> &[IpNet] {
         &self.0
     }
@@ -48,8 +23,9 @@ impl Allow {
     }
 }
 
-/// Reads a network, or one host. One with host bits set could mean either, and is refused.
-pub fn network(text: &str) -> std::result::Result<IpNet, String> {
+/// Parses a network, or one host's address. A network with host bits set, such as `10.0.0.1/8`, is
+/// refused, because the writer could have meant either.
+pub fn network(text: &str) -> Result<IpNet, String> {
     let network: IpNet = text
         .parse()
         .or_else(|_| text.parse().map(|ip: IpAddr| ip.to_canonical().into()))

@@ -1,164 +1,169 @@
-//! A service's backends, and the rules that they obey wherever they come from.
+//! A pool's configured backends, and which addresses a service can forward to.
 
-use super::{
-    Algorithm, Forward, Keyword, Name, Service, limits,
-    reader::{self, Value},
+use super::{Keyword, Name, ServiceConfig};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
 };
-use std::net::{IpAddr, SocketAddr};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Backend {
+pub struct BackendConfig {
     pub name: Name,
-    pub target: Target,
+    pub target: BackendTarget,
     pub weight: u32,
     pub backup: bool,
     pub max_connections: Option<u32>,
 }
 
+/// Where a configured backend is. The port is 0 under a service that has every port.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Target {
+pub enum BackendTarget {
     Address(SocketAddr),
-    /// One backend for each A and AAAA record.
-    Host(Name, u16),
+    /// One backend for each endpoint of the source. The port is for endpoints that have none.
+    Source(EndpointSource, u16),
 }
 
-impl Target {
+/// Something outside the config that supplies a changing set of backends.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum EndpointSource {
+    /// The A and AAAA records of a DNS name.
+    Dns(Name),
+}
+
+impl EndpointSource {
+    /// The host name that an HTTP check asks its endpoints for.
+    pub fn host_name(&self) -> &Name {
+        let Self::Dns(host) = self;
+        host
+    }
+}
+
+impl fmt::Display for EndpointSource {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.host_name())
+    }
+}
+
+impl BackendTarget {
     pub fn address(&self) -> Option<SocketAddr> {
         if let Self::Address(address) = self { Some(*address) } else { None }
     }
 
-    pub fn host(&self) -> Option<&Name> {
-        if let Self::Host(host, _) = self { Some(host) } else { None }
+    pub fn source(&self) -> Option<&EndpointSource> {
+        if let Self::Source(source, _) = self { Some(source) } else { None }
     }
 
-    /// The identity of a backend that has no name of its own.
-    pub fn name(&self) -> Name {
+    fn port(&self) -> u16 {
         match self {
-            Self::Address(address) if address.port() == 0 => address.ip().to_string().into(),
+            Self::Address(address) => address.port(),
+            Self::Source(_, port) => *port,
+        }
+    }
+
+    /// The name of a backend that was not given one.
+    pub fn name(&self) -> Name {
+        if self.port() == 0 {
+            return self.without_port().into();
+        }
+        match self {
             Self::Address(address) => address.to_string().into(),
-            Self::Host(host, 0) => host.clone(),
-            Self::Host(host, port) => format!("{host}:{port}").into(),
+            Self::Source(source, port) => format!("{source}:{port}").into(),
+        }
+    }
+
+    fn without_port(&self) -> String {
+        match self {
+            Self::Address(address) => address.ip().to_string(),
+            Self::Source(source, _) => source.to_string(),
         }
     }
 }
 
-impl Backend {
-    /// A backend of `service` at `address`, with weight 1.
-    pub fn new(service: &Service, address: &str, name: Option<&str>) -> Result<Self, String> {
-        let target = service.target(address)?;
-        let name = match (name, &target) {
-            (None, _) => target.name(),
-            (Some(name), Target::Address(_)) => super::name(name)?,
-            (Some(_), Target::Host(..)) => {
-                return Err("a DNS name's backends go by their addresses: remove `name`".into());
-            }
-        };
+impl BackendConfig {
+    /// A backend with weight 1, named after its address.
+    pub fn new(target: BackendTarget) -> Self {
+        Self { name: target.name(), target, weight: 1, backup: false, max_connections: None }
+    }
+
+    /// The same, but with `name` if one is given.
+    pub fn named(target: BackendTarget, name: Option<&str>) -> Result<Self, String> {
+        let Some(name) = name else { return Ok(Self::new(target)) };
+        if target.source().is_some() {
+            return Err("a DNS name's backends are named by their addresses: remove `name`".into());
+        }
+        let name = super::name(name)?;
         Ok(Self { name, target, weight: 1, backup: false, max_connections: None })
     }
-
-    pub(super) fn read(value: Value, service: &Service) -> reader::Result<Self> {
-        if !value.is_table() {
-            return value.parsed(|address| Self::new(service, address, None));
-        }
-        value.section(|s| {
-            let name = s.get("name", |v| v.parsed(super::name))?;
-            let new = |address: &str| Self::new(service, address, name.as_deref());
-            let plain = s.require("address", |v| v.parsed(new))?;
-            Ok(Self {
-                weight: s.get("weight", |v| v.number(0..=limits::WEIGHT))?.unwrap_or(1),
-                backup: s.get("backup", Value::flag)?.unwrap_or(false),
-                max_connections: s.refusing(
-                    service.forward.is_packet(),
-                    super::service::PROXY_ONLY,
-                    |s| s.get("max_connections", |v| v.number(1..=u32::MAX)),
-                )?,
-                ..plain
-            })
-        })
-    }
 }
 
-impl Service {
-    /// The IP address of each backend that the file lists by address.
-    pub fn listed_hosts(&self) -> impl Iterator<Item = IpAddr> {
-        self.backends.iter().filter_map(|backend| Some(backend.target.address()?.ip()))
+impl ServiceConfig {
+    /// Parses a backend's address, and checks that this service can forward to it.
+    pub fn target(&self, text: &str) -> Result<BackendTarget, String> {
+        let target = self.parse_target(text)?;
+        self.can_reach(&target).map(|()| target)
     }
 
-    /// Reads a backend's address as this service needs it.
-    pub fn target(&self, text: &str) -> Result<Target, String> {
+    /// Parses a backend's address. Under direct return, the port defaults to the listener's.
+    pub(super) fn parse_target(&self, text: &str) -> Result<BackendTarget, String> {
         let (host, port) = split_port(text)?;
-        let ip = host.parse::<IpAddr>().ok();
-        if ip.is_none() && !is_host_name(host) {
-            return Err(format!("{host:?} is neither an IP address nor a DNS name"));
-        }
-        let own_port = self.listen.port();
-        let port = match port {
-            Some(_) if own_port == 0 => {
-                return Err(format!("a service on every port keeps ports: write just {host:?}"));
+        let default_port = if self.mode().is_direct_return() { self.listener.port() } else { 0 };
+        let port = port.unwrap_or(default_port);
+        Ok(match host.parse::<IpAddr>() {
+            Ok(ip) => BackendTarget::Address(SocketAddr::new(ip.to_canonical(), port)),
+            Err(_) => {
+                BackendTarget::Source(EndpointSource::Dns(host.to_ascii_lowercase().into()), port)
             }
-            Some(port) if port != own_port && self.forward.is_direct_return() => {
-                let forward = self.forward.word();
-                return Err(format!(
-                    "{forward} cannot change the port: use {own_port}, or forward = \"nat\""
-                ));
-            }
-            Some(port) => port,
-            None if own_port == 0 || self.forward.is_direct_return() => own_port,
-            None => {
-                return Err(format!(
-                    "{text:?} has no port: write IP:PORT, [IPV6]:PORT or HOST:PORT"
-                ));
-            }
-        };
-        let Some(ip) = ip else { return Ok(Target::Host(host.to_lowercase().into(), port)) };
-        let address = SocketAddr::new(ip.to_canonical(), port);
-        self.can_reach(address).map(|()| Target::Address(address))
+        })
     }
 
-    /// Whether this service could forward to `address`.
-    pub fn can_reach(&self, address: SocketAddr) -> Result<(), String> {
-        let ip = address.ip();
-        if ip.is_unspecified() || ip.is_multicast() {
-            return Err(format!("{ip} is not one host's address"));
+    /// Fails if this service cannot forward to `target`.
+    pub fn can_reach(&self, target: &BackendTarget) -> Result<(), String> {
+        match target {
+            BackendTarget::Source(EndpointSource::Dns(host), _) if !is_host_name(host) => {
+                Err(format!("{host:?} is neither an IP address nor a DNS name"))
+            }
+            BackendTarget::Source(..) => self.check_port(target),
+            BackendTarget::Address(address) => {
+                self.check_port(target).and_then(|()| self.check_address(*address))
+            }
         }
-        if matches!(self.forward, Forward::L2 | Forward::Nat)
-            && ip.is_ipv4() != self.listen.is_ipv4()
-        {
-            let forward = self.forward.word();
-            return Err(format!("{forward} needs backends of the service's address family"));
+    }
+
+    fn check_port(&self, target: &BackendTarget) -> Result<(), String> {
+        let (host, mode) = (|| target.without_port(), self.mode());
+        match (self.listener.port(), target.port()) {
+            (0, 1..) => {
+                Err(format!("a service on every port keeps ports: write just {:?}", host()))
+            }
+            (1.., 0) => {
+                Err(format!("{:?} has no port: write IP:PORT, [IPV6]:PORT or HOST:PORT", host()))
+            }
+            (own, port) if own != port && mode.is_direct_return() => Err(format!(
+                "{} cannot change the port: use {own}, or forward = \"nat\"",
+                mode.word()
+            )),
+            _ => Ok(()),
         }
-        let reaches_listener = ip == self.listen.ip()
-            || ip.is_loopback() && super::service::covers(self.listen.ip(), ip);
-        if reaches_listener && address.port() == self.listen.port() {
+    }
+
+    fn check_address(&self, address: SocketAddr) -> Result<(), String> {
+        let (ip, listener, mode) = (address.ip(), self.listener, self.mode());
+        check_one_host(ip)?;
+        if !mode.can_change_family() && ip.is_ipv4() != listener.address.is_ipv4() {
+            return Err(format!("{} needs backends of the service's address family", mode.word()));
+        }
+        let is_own = ip == listener.ip() || ip.is_loopback() && listener.is_wildcard_for(ip);
+        if is_own && address.port() == listener.port() {
             return Err(format!("{address} is the service's own address, so flows would loop"));
         }
         Ok(())
     }
+}
 
-    /// Whether this service's table can hold `count` backends whose weights add up to `weight`.
-    pub fn can_hold(&self, count: usize, weight: u64) -> Result<(), String> {
-        let size = u64::from(self.table_size.get());
-        if count > limits::BACKENDS_PER_SERVICE {
-            return Err(format!("over the limit of {} backends", limits::BACKENDS_PER_SERVICE));
-        }
-        self.table_size.check_fits(count).map_err(|error| error.to_string())?;
-        match self.algorithm {
-            Algorithm::Ring | Algorithm::Nginx
-                if weight * u64::from(self.points) > limits::RING_POINTS =>
-            {
-                Err(format!(
-                    "the ring would pass the limit of {} points: use smaller weights",
-                    limits::RING_POINTS
-                ))
-            }
-            Algorithm::Rendezvous if count as u64 * size > limits::RENDEZVOUS_SCORES => {
-                Err(format!(
-                    "table_size × backends passes rendezvous's limit of {}: use maglev",
-                    limits::RENDEZVOUS_SCORES
-                ))
-            }
-            _ => Ok(()),
-        }
+pub(super) fn check_one_host(ip: IpAddr) -> Result<(), String> {
+    match ip.is_unspecified() || ip.is_multicast() || ip != ip.to_canonical() {
+        true => Err(format!("{ip} is not one host's address")),
+        false => Ok(()),
     }
 }
 
@@ -175,12 +180,12 @@ fn split_port(text: &str) -> Result<(&str, Option<u16>), String> {
     Ok((unbracket(host), port))
 }
 
-/// An IPv6 address without the brackets that set it apart from a port.
+/// Removes the brackets around an IPv6 address.
 pub fn unbracket(host: &str) -> &str {
     host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
 }
 
-/// A last label of digits is a mistyped IP address (RFC 3696, section 2).
+/// A name whose last label is all digits is taken for a mistyped IP address (RFC 3696, section 2).
 fn is_host_name(host: &str) -> bool {
     let host = host.strip_suffix('.').unwrap_or(host);
     let is_label = |label: &str| {

@@ -1,6 +1,6 @@
 use super::*;
 use proptest::prelude::*;
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 /// A file with one service, whose fourth and later lines are `rest`.
 fn file(listen: &str, rest: &str) -> String {
@@ -14,7 +14,7 @@ fn web(rest: &str) -> String {
 }
 
 #[track_caller]
-fn service(text: &str) -> Arc<Service> {
+fn service(text: &str) -> Arc<ServiceConfig> {
     Config::parse(text).unwrap().services.remove(0)
 }
 
@@ -59,7 +59,7 @@ fn stating_every_default_changes_nothing_in_any_mode() {
 #[test]
 fn udp_has_a_short_idle_timeout_and_no_check() {
     let udp = service(&web("protocol = \"udp\""));
-    assert_eq!((udp.idle_timeout, &udp.health), (Duration::from_secs(60), &None));
+    assert_eq!((udp.idle_timeout, &udp.pool.health), (Duration::from_secs(60), &None));
 }
 
 #[test]
@@ -72,7 +72,7 @@ fn a_file_as_people_save_and_type_it_reads_like_a_clean_one() {
 }
 
 #[test]
-fn a_refusal_names_the_line_the_column_and_the_mend() {
+fn a_refusal_names_the_line_the_column_and_the_fix() {
     assert_eq!(
         refusal(&web("table_size = 1000")),
         "config:4:14: table_size: table size 1000 is not prime: use 1009"
@@ -86,6 +86,66 @@ fn a_refusal_names_the_line_the_column_and_the_mend() {
         "config:6:3: backends: 10.0.0.1:1 is listed twice: give it a weight"
     );
     assert!(refusal(&web("points = [")).starts_with("config:5:"));
+}
+
+#[test]
+fn a_rule_that_validation_finds_broken_is_shown_at_its_key() {
+    let table = "backends = ['10.0.0.1:443',\n  { address = '10.0.0.2:80', max_connections = 1 }]";
+    for (keys, expected) in [
+        ("forward = 'l2'\nalgorithm = 'nginx'", "config:5:13: algorithm: only the proxy"),
+        ("forward = 'l2'\nretries = 1", "config:5:11: retries: only the proxy"),
+        (&format!("forward = 'l2'\n{table}"), "config:6:48: max_connections: only the proxy"),
+        ("backends = [{ address = 'a' }]", "config:4:25: address: \"a\" has no port"),
+        ("[service.health]\nkind = 'udp'", "config:7:8: kind: a UDP check needs"),
+    ] {
+        assert!(refusal(&web(keys)).starts_with(expected), "{}", refusal(&web(keys)));
+    }
+}
+
+/// A service made by a program, with no TOML.
+fn built() -> ServiceConfig {
+    let backend = |at: &str| BackendConfig::new(BackendTarget::Address(at.parse().unwrap()));
+    let pool = Pool {
+        backends: vec![backend("10.0.0.2:443"), backend("10.0.0.1:443")],
+        health: Some(Health::new(Check::CONNECT).into()),
+        ..Pool::default()
+    };
+    let listener = Listener { protocol: Protocol::Tcp, address: ([10, 9, 0, 1], 443).into() };
+    let nat = NatOptions { source: NatSource::Client, announce_address: false };
+    ServiceConfig::new("web".into(), listener, pool, Forwarding::Nat(nat))
+}
+
+#[test]
+fn a_service_built_without_toml_equals_the_one_from_a_file() {
+    let mut services = ValidServices::default();
+    services.add(built()).unwrap();
+    assert_eq!(services.add(built()).unwrap_err().path, KeyPath::Key("name"));
+    let keys = "forward = 'nat'\nallow = 'everyone'\npreserve_client = true\n\
+                backends = ['10.0.0.1:443', '10.0.0.2:443']";
+    assert_eq!(services.finish(), [service(&web(keys))]);
+}
+
+#[test]
+fn a_service_built_without_toml_must_pass_the_same_rules() {
+    let error = |change: &dyn Fn(&mut ServiceConfig)| {
+        let mut service = built();
+        change(&mut service);
+        ValidServices::default().add(service).unwrap_err().to_string()
+    };
+    let never_up = Arc::new(Health { rise: 0, ..Health::new(Check::CONNECT) });
+    let path = BackendTarget::Source(EndpointSource::Dns("../x".into()), 80);
+    for (error, expected) in [
+        (error(&|s| s.name = "".into()), "name: a name has 1 to 255 bytes"),
+        (error(&|s| s.idle_timeout = Duration::ZERO), "idle_timeout: must be from 1s to 1day"),
+        (error(&|s| s.listener.address.set_port(0)), "health.port: a service on every port"),
+        (error(&|s| s.pool.algorithm = PoolAlgorithm::Nginx), "algorithm: only the proxy"),
+        (error(&|s| s.pool.health = Some(never_up.clone())), "health.rise: must be from 1"),
+        (error(&|s| s.pool.backends.clear()), "backends: a service needs at least one"),
+        (error(&|s| s.pool.backends[1].weight = u32::MAX), "backends[1].weight: must be from 0"),
+        (error(&|s| s.pool.backends[0].target = path.clone()), "backends[0].address: \"../x\""),
+    ] {
+        assert!(error.starts_with(expected), "{error}");
+    }
 }
 
 #[test]
@@ -204,7 +264,7 @@ fn an_option_that_cannot_be_honoured_is_refused() {
 fn a_backend_has_one_identity_in_every_mode() {
     let direct = service(&web("forward = \"gue\"\nbackends = [\"10.0.0.1\", \"fd00::1\"]"));
     let proxied = service(&web("backends = [\"[fd00::1]:443\", \"10.0.0.1:443\"]"));
-    assert_eq!(direct.backends, proxied.backends);
+    assert_eq!(direct.pool.backends, proxied.pool.backends);
 }
 
 #[test]
@@ -212,7 +272,10 @@ fn a_service_on_every_port_needs_a_port_to_check() {
     let keys = "forward = \"nat\"\nallow = \"everyone\"\nbackends = [\"fd00::2\"]";
     assert!(refusal(&file("[fd00::1]:*", keys)).contains("needs one to check"));
     let all = service(&file("[fd00::1]:*", &format!("{keys}\n[service.health]\nport = 80")));
-    assert_eq!((all.listen_text().as_str(), &*all.backends[0].name), ("[fd00::1]:*", "fd00::2"));
+    assert_eq!(
+        (all.listener.to_string().as_str(), &*all.pool.backends[0].name),
+        ("[fd00::1]:*", "fd00::2")
+    );
 }
 
 #[test]
@@ -249,7 +312,7 @@ fn each_limit_is_enforced() {
 #[test]
 fn relative_paths_start_at_the_files_folder() {
     let text = web("") + "[admin]\nsocket = \"run/c.sock\"\nhttp = false";
-    let admin = Source { path: Some("/etc/m/a.toml".into()), text }.check().unwrap().admin;
+    let admin = ConfigText { path: Some("/etc/m/a.toml".into()), text }.check().unwrap().admin;
     assert_eq!((admin.socket, admin.http), ("/etc/m/run/c.sock".into(), None));
     assert_ne!(admin.state_dir, Config::default().admin.state_dir);
 }
@@ -266,7 +329,7 @@ proptest! {
         let mut text = web("backends = [\"[fd00::1]:1\", { address = \"a:1\", weight = 2 }]\n[service.health]\nkind = \"http\"\nstatus = \"200-299\"");
         text.replace_range(at.min(text.len())..(at + cut).min(text.len()), &junk);
         if let Err(error) = Config::parse(&text) {
-            let error: Error = error.downcast().unwrap();
+            let error: ConfigError = error.downcast().unwrap();
             prop_assert!(error.line <= text.split('\n').count());
         }
     }

@@ -1,6 +1,6 @@
 //! Counts a backend's failed connects and ICMP errors, and says when to eject it.
 
-use crate::config::{Passive, Protocol};
+use crate::config::{Ejection, Protocol};
 use std::time::{Duration, Instant};
 
 /// Failures are forgotten after this long without one. One-way UDP has no success to clear them.
@@ -21,7 +21,7 @@ impl Failures {
     ///
     /// A TCP client is sent on to another backend, but a datagram is lost. So a UDP backend that
     /// comes back from an ejection gets one try, and then stays out for twice as long.
-    pub fn count(&mut self, rule: Passive, protocol: Protocol, now: Instant) -> Option<Duration> {
+    pub fn count(&mut self, rule: Ejection, protocol: Protocol, now: Instant) -> Option<Duration> {
         if self.forgotten_at.is_some_and(|at| at <= now) {
             *self = Self::default();
         }

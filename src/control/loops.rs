@@ -1,10 +1,11 @@
 //! Finds the backends that would send a flow round in a circle, through this balancer's listeners.
 
-use super::{roster::Entry, service::Service};
+use super::{backend_list::ListedBackend, service::ServiceState};
+use crate::config::Listener;
 use ipnet::IpNet;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
 };
 
 /// A service's backends that would make a loop, each with the reason.
@@ -14,12 +15,12 @@ pub(super) type Loops = BTreeMap<SocketAddr, String>;
 ///
 /// One service may name another, so a loop can have several steps. Only the step that closes it
 /// is blamed. The file's backends come first, then those of commands, then those of DNS.
-pub(super) fn find(services: &[Service], own: &[IpNet]) -> Vec<Loops> {
+pub(super) fn find(services: &[ServiceState], own: &[IpNet]) -> Vec<Loops> {
     let mut steps = steps(services, own);
-    steps.sort_by_key(|step| (step.entry.is_from_dns(), step.entry.by_command));
+    steps.sort_by_key(|step| (step.entry.is_discovered(), step.entry.by_command));
     let mut loops = vec![Loops::new(); services.len()];
     let mut leads_to = vec![BTreeSet::new(); services.len()];
-    for Step { from, to, address, .. } in steps {
+    for Hop { from, to, address, .. } in steps {
         if !reaches(&leads_to, to, from) {
             leads_to[from].insert(to);
             continue;
@@ -34,31 +35,28 @@ pub(super) fn find(services: &[Service], own: &[IpNet]) -> Vec<Loops> {
 }
 
 /// A backend of the service `from` that is the listener of the service `to`.
-struct Step<'a> {
+struct Hop<'a> {
     from: usize,
     to: usize,
     address: SocketAddr,
-    entry: &'a Entry,
+    entry: &'a ListedBackend,
 }
 
-fn steps<'a>(services: &'a [Service], own: &[IpNet]) -> Vec<Step<'a>> {
+fn steps<'a>(services: &'a [ServiceState], own: &[IpNet]) -> Vec<Hop<'a>> {
     // NAT has a listener too, for clients on this host.
     let listening =
-        || services.iter().zip(0..).filter(|(s, _)| !s.config.forward.is_direct_return());
+        || services.iter().zip(0..).filter(|(s, _)| !s.config.mode().is_direct_return());
     let listeners: HashMap<_, _> =
-        listening().map(|(s, index)| ((s.config.protocol, s.config.listen), index)).collect();
+        listening().map(|(s, index)| (s.config.listener, index)).collect();
     let is_own = |ip: IpAddr| ip.is_loopback() || own.iter().any(|network| network.contains(&ip));
     let mut steps = Vec::new();
     for (service, from) in listening() {
-        for entry in service.roster.entries.iter().filter(|entry| !entry.removed) {
+        for entry in service.list.entries.iter().filter(|entry| !entry.removed) {
             let Some(address) = entry.backend.target.address() else { continue };
-            let on = |ip: IpAddr| {
-                listeners.get(&(service.config.protocol, SocketAddr::new(ip, address.port())))
-            };
-            let v4 = || on(Ipv4Addr::UNSPECIFIED.into()).filter(|_| address.is_ipv4());
-            let wildcard = || v4().or_else(|| on(Ipv6Addr::UNSPECIFIED.into()));
-            let to = on(address.ip()).or_else(|| wildcard().filter(|_| is_own(address.ip())));
-            steps.extend(to.map(|&to| Step { from, to, address, entry }));
+            let to = Listener::covering(service.config.listener.protocol, address)
+                .filter_map(|listener| listeners.get_key_value(&listener))
+                .find(|(listener, _)| listener.ip() == address.ip() || is_own(address.ip()));
+            steps.extend(to.map(|(_, &to)| Hop { from, to, address, entry }));
         }
     }
     steps

@@ -1,37 +1,37 @@
 //! The control plane: a state machine that is handed events and the time, and does no I/O.
 
+mod backend_list;
 mod failures;
-mod lookup;
 mod loops;
-mod memory;
 mod overrides;
 mod plan;
 mod probes;
 mod removed;
-mod roster;
+mod saved;
 mod service;
+mod sources;
 mod succession;
 #[cfg(test)]
 mod tests;
 
-pub use lookup::Answer;
-pub use memory::Memory;
-pub use overrides::{Action, Command, Override, Overrides};
-pub use plan::{Change, Move, Plan, ServicePlan, ShareChange};
-pub use probes::{Outcome, Probe, ProbeId, replacements};
-pub use roster::Roster;
+pub use backend_list::BackendList;
+pub use overrides::{Action, BackendCommand, Override, Overrides};
+pub use plan::{Plan, PlannedMove, ServiceChange, ServicePlan, ShareChange};
+pub use probes::{Probe, ProbeId, ProbeResult, replacements};
+pub use saved::SavedControl;
+pub use sources::{Endpoint, EndpointState, SourceUpdate};
 
 use crate::{
-    config::{Config, Name, Protocol, Target},
-    plane::{Connect, RemovedBackend},
-    snapshot::{self, Shift, Snapshot, Tables},
+    config::{BackendTarget, Config, EndpointSource, Name, Protocol},
+    plane::{ConnectResult, RemovedBackend},
+    snapshot::{self, SlotMoves, Snapshot, TableCache},
 };
+use backend_list::ListedBackend;
 use ipnet::IpNet;
-use lookup::{Lookup, Lookups};
-use probes::{News, Probes, Verdict};
+use probes::{CheckStatus, Probes, StatusChange};
 use rayon::prelude::*;
-use roster::Entry;
-use service::Service;
+use service::ServiceState;
+use sources::{SourceState, Sources};
 use std::{
     collections::{HashMap, HashSet},
     mem,
@@ -44,7 +44,7 @@ const NEW_REASON: Duration = Duration::from_secs(1);
 
 /// Owns everything that decides where flows go.
 ///
-/// The caller runs the [`probes`](Self::probes), looks up the [`hosts`](Self::hosts), and reports
+/// The caller runs the [`probes`](Self::probes), follows the [`sources`](Self::sources), and reports
 /// what it finds. After each batch of events, and at [`next_deadline`](Self::next_deadline), it
 /// calls [`publish`](Self::publish). Changes that can be refused return a new `Control` and leave
 /// this one alone, so the caller keeps whichever one the data planes accepted.
@@ -52,13 +52,13 @@ const NEW_REASON: Duration = Duration::from_secs(1);
 pub struct Control {
     config: Arc<Config>,
     overrides: Arc<Overrides>,
-    services: Vec<Service>,
+    services: Vec<ServiceState>,
     by_name: HashMap<Name, usize>,
     probes: Probes,
-    lookups: Lookups,
+    sources: Sources,
     /// The addresses of this host, on which a wildcard listener takes traffic.
     own_addresses: Vec<IpNet>,
-    tables: Tables,
+    tables: TableCache,
     snapshot: Arc<Snapshot>,
     /// Whether rosters changed since the probes were assigned to their services.
     reassign: bool,
@@ -80,24 +80,25 @@ impl Control {
 
     /// This state under another config. Services are matched by listener, and else by name.
     ///
-    /// `answers` are for the DNS names that the config brings in, so that no service is left
-    /// without backends while they are looked up.
+    /// `updates` are for the sources that are new in `config`. Without them, a service would have
+    /// no backends until its new source reports.
     pub fn reloaded(
         &self,
         config: Config,
-        answers: Vec<(Name, Answer)>,
+        updates: Vec<SourceUpdate>,
         now: Instant,
     ) -> Result<Self, String> {
         let mut next = self.clone();
-        for (host, answer) in answers {
-            next.lookups.entry(host).or_insert_with(|| Lookup::default().updated(answer));
+        for SourceUpdate { source, endpoints } in updates {
+            next.sources.entry(source).or_insert_with(|| SourceState::default().updated(endpoints));
         }
-        let before = next.services.drain(..).map(|service| {
-            (service.config.name.clone(), Some(succession::listener(&service.config)), service)
-        });
+        let before = next
+            .services
+            .drain(..)
+            .map(|service| (service.config.name.clone(), Some(service.config.listener), service));
         let kept = succession::inherit(before, &config.services).into_iter().zip(&config.services);
         next.services = kept
-            .map(|(kept, config)| kept.unwrap_or_else(|| Service::new(config.clone())))
+            .map(|(kept, config)| kept.unwrap_or_else(|| ServiceState::new(config.clone())))
             .collect();
         next.by_name = config.services.iter().map(|s| s.name.clone()).zip(0..).collect();
         let mut in_service = Vec::new();
@@ -113,9 +114,10 @@ impl Control {
         next.config = Arc::new(config);
         next.assign(now);
         next.check_loops()?;
-        for Service { config, members, roster, .. } in in_service.iter().map(|&i| &next.services[i])
+        for ServiceState { config, members, list, .. } in
+            in_service.iter().map(|&i| &next.services[i])
         {
-            if let Some(why) = roster.warnings.first().filter(|_| members.is_empty()) {
+            if let Some(why) = list.warnings.first().filter(|_| members.is_empty()) {
                 return Err(format!("service {:?} would have no backends: {why}", config.name));
             }
         }
@@ -134,7 +136,7 @@ impl Control {
     /// Fails if a backend that the file lists by address would make flows loop.
     pub fn check_loops(&self) -> Result<(), String> {
         let mut listed =
-            self.loops().filter(|(entry, _)| !entry.by_command && !entry.is_from_dns());
+            self.loops().filter(|(entry, _)| !entry.by_command && !entry.is_discovered());
         listed.next().map_or(Ok(()), |(_, why)| Err(why))
     }
 
@@ -143,9 +145,9 @@ impl Control {
         self.loops().map(|(_, why)| why)
     }
 
-    fn loops(&self) -> impl Iterator<Item = (&Entry, String)> {
+    fn loops(&self) -> impl Iterator<Item = (&ListedBackend, String)> {
         self.services.iter().filter(|service| !service.loops.is_empty()).flat_map(|service| {
-            service.roster.entries.iter().filter_map(|entry| {
+            service.list.entries.iter().filter_map(|entry| {
                 let why = service.loops.get(&entry.backend.target.address()?)?;
                 Some((entry, format!("service {:?}: {why}", service.config.name)))
             })
@@ -153,7 +155,11 @@ impl Control {
     }
 
     /// This state after an operator's command, and the name of the backend concerned.
-    pub fn commanded(&self, command: &Command, now: Instant) -> Result<(Self, Name), String> {
+    pub fn commanded(
+        &self,
+        command: &BackendCommand,
+        now: Instant,
+    ) -> Result<(Self, Name), String> {
         let mut next = self.clone();
         let overrides = Arc::make_mut(&mut next.overrides);
         let index = self.by_name.get(command.service.as_str()).copied();
@@ -166,7 +172,7 @@ impl Control {
             let index =
                 index.ok_or_else(|| format!("no service is named {:?}", command.service))?;
             let service = &self.services[index];
-            overrides.apply(command, &service.config, &service.roster)?
+            overrides.apply(command, &service.config, &service.list)?
         };
         index.map_or(Ok(()), |index| next.enrol(index, now))?;
         next.assign(now);
@@ -176,20 +182,20 @@ impl Control {
     }
 
     /// Takes one result of a probe.
-    pub fn probed(&mut self, id: ProbeId, outcome: Outcome, now: Instant) {
+    pub fn probed(&mut self, id: ProbeId, outcome: ProbeResult, now: Instant) {
         let Some(watch) = self.probes.get_mut(id) else { return };
         let was_silent = watch.silent;
         let Some(news) = watch.record(outcome) else { return };
         let (address, verdict) =
-            (Target::Address(watch.probe.address).name(), watch.verdict.clone());
+            (BackendTarget::Address(watch.probe.address).name(), watch.verdict.clone());
         let users = watch.users.clone();
-        let News::Verdict(old) = news else {
+        let StatusChange::Status(old) = news else {
             let due = if watch.silent == was_silent { now + NEW_REASON } else { now };
             return users.iter().for_each(|&index| self.services[index].wake(due));
         };
         for &index in &users {
             match old {
-                Verdict::Unknown => self.services[index].first_result(now),
+                CheckStatus::Unknown => self.services[index].first_result(now),
                 _ => self.services[index].wake(now),
             }
         }
@@ -198,8 +204,10 @@ impl Control {
             _ => format!("{} services", users.len()),
         };
         match (old, verdict) {
-            (_, Verdict::Down(why)) => self.warn(format!("{}: {address} is down: {why}", whose())),
-            (Verdict::Down(_), _) => self.tell(format!("{}: {address} is up", whose())),
+            (_, CheckStatus::Down(why)) => {
+                self.warn(format!("{}: {address} is down: {why}", whose()))
+            }
+            (CheckStatus::Down(_), _) => self.tell(format!("{}: {address} is up", whose())),
             _ => {}
         }
     }
@@ -207,35 +215,35 @@ impl Control {
     /// Takes a pass from before the probe was watched as its first result.
     pub fn passed_already(&mut self, probe: &Probe, now: Instant) {
         if let Some(id) = self.probes.awaiting(probe) {
-            self.probed(id, Outcome::Passed, now);
+            self.probed(id, ProbeResult::Passed, now);
         }
     }
 
-    /// Takes the answer for a DNS name.
-    pub fn resolved(&mut self, host: &Name, answer: Answer, now: Instant) {
-        let Some(lookup) = self.lookups.get_mut(host) else { return };
-        let next = lookup.updated(answer);
-        if mem::replace(lookup, next) == *lookup {
+    /// Takes the endpoints that a source has now. A source that no pool uses is ignored.
+    pub fn discovered(&mut self, SourceUpdate { source, endpoints }: SourceUpdate, now: Instant) {
+        let Some(state) = self.sources.get_mut(&source) else { return };
+        let next = state.updated(endpoints);
+        if mem::replace(state, next) == *state {
             return;
         }
-        if lookup.failure.is_none() {
-            let text = format!("{host} resolves to {:?}", lookup.addresses);
-            self.tell(text);
+        if state.failure.is_none() {
+            let endpoints: Vec<_> = state.endpoints().iter().map(Endpoint::to_string).collect();
+            self.tell(format!("{source} resolves to [{}]", endpoints.join(", ")));
         }
         for index in 0..self.services.len() {
-            if self.services[index].roster.hosts().any(|used| used == host) {
-                self.enrol(index, now).expect("addresses that do not fit are left out");
+            if self.services[index].list.sources().any(|used| *used == source) {
+                self.enrol(index, now).expect("endpoints that do not fit are left out");
             }
         }
     }
 
     /// Takes the outcome of a connect, or for UDP an ICMP error or a reply.
-    pub fn connected(&mut self, connect: &Connect, now: Instant) {
-        let Connect { service, backend, succeeded } = connect;
+    pub fn connected(&mut self, connect: &ConnectResult, now: Instant) {
+        let ConnectResult { service, backend, succeeded } = connect;
         if let Some(&index) = self.by_name.get(service)
             && self.services[index].connect(*backend, *succeeded, now)
         {
-            let cause = match self.services[index].config.protocol {
+            let cause = match self.services[index].config.listener.protocol {
                 Protocol::Tcp => "failed connects",
                 Protocol::Udp => "ICMP errors",
             };
@@ -264,7 +272,7 @@ impl Control {
         }
         let (mut drafts, mut selections) = (Vec::new(), Vec::new());
         for service in self.services.iter_mut().filter(|s| s.due.is_some_and(|due| due <= now)) {
-            let (draft, selection) = service.decide(&self.probes, &self.lookups, now);
+            let (draft, selection) = service.decide(&self.probes, &self.sources, now);
             drafts.push((service, draft, selection.is_some()));
             selections.extend(selection);
         }
@@ -283,14 +291,14 @@ impl Control {
         let shifts = shifts(changes, now);
         for ((service, mut draft, _), shift) in drafts.into_iter().zip(shifts) {
             let refusing =
-                |service: &snapshot::Service| service.table.is_none() && !service.starting;
+                |service: &snapshot::ServiceSnapshot| service.table.is_none() && !service.starting;
             if refusing(&draft) && !service.published.as_deref().is_some_and(refusing) {
                 let text = format!("service {:?} has no backend for new flows", draft.config.name);
                 self.notices.push(Notice { warning: true, text });
             }
-            let moved = shift.as_deref().map(Shift::slots_moved);
+            let moved = shift.as_deref().map(SlotMoves::slots_moved);
             if moved != Some(0) {
-                draft.last_shift = shift;
+                draft.last_moves = shift;
             }
             service.slots_moved += moved.unwrap_or(0);
             draft.slots_moved = service.slots_moved;
@@ -311,7 +319,7 @@ impl Control {
 
     /// Whether every backend has had its first lookup and its first check.
     pub fn is_settled(&self) -> bool {
-        !self.lookups.values().any(Lookup::is_pending) && !self.probes.any_unknown()
+        !self.sources.values().any(SourceState::is_pending) && !self.probes.any_unknown()
     }
 
     /// The last snapshot published.
@@ -324,19 +332,19 @@ impl Control {
     }
 
     /// Each service's roster, in the snapshot's order.
-    pub fn rosters(&self) -> Vec<Arc<Roster>> {
-        self.services.iter().map(|service| service.roster.clone()).collect()
+    pub fn backend_lists(&self) -> Vec<Arc<BackendList>> {
+        self.services.iter().map(|service| service.list.clone()).collect()
     }
 
     /// The probes to run, service by service. A shared one comes once for each service.
     pub fn probes(&self) -> impl Iterator<Item = (ProbeId, &Arc<Probe>)> {
-        let ids = self.services.iter().flat_map(Service::probes);
+        let ids = self.services.iter().flat_map(ServiceState::probes);
         ids.filter_map(|id| Some((id, self.probes.probe(id)?)))
     }
 
-    /// The DNS names to keep looking up.
-    pub fn hosts(&self) -> impl Iterator<Item = &Name> {
-        self.lookups.keys()
+    /// The sources to follow, each with the endpoints that it last reported.
+    pub fn sources(&self) -> impl Iterator<Item = (&EndpointSource, &[Endpoint])> {
+        self.sources.iter().map(|(source, state)| (source, state.endpoints()))
     }
 
     /// Changes whenever the probes or the hosts may have.
@@ -353,12 +361,12 @@ impl Control {
         let service = &mut self.services[index];
         let about = |text: &String| format!("service {:?}: {text}", service.config.name);
         let overrides = self.overrides.of(&service.config.name);
-        let mut roster = Roster::new(&service.config, overrides, &self.lookups)
+        let mut list = BackendList::new(&service.config, overrides, &self.sources)
             .map_err(|why| about(&format!("with its overrides, {why}")))?;
-        roster.leave_out(&service.loops);
-        let new = roster.warnings.iter().filter(|text| !service.roster.warnings.contains(text));
+        list.leave_out(&service.loops);
+        let new = list.warnings.iter().filter(|text| !service.list.warnings.contains(text));
         self.notices.extend(new.map(|text| Notice { warning: true, text: about(text) }));
-        service.enrol(roster, &mut self.probes, now);
+        service.enrol(list, &mut self.probes, now);
         if mem::take(&mut self.probes.overtaken) {
             self.services.iter_mut().for_each(|service| service.wake(now));
         }
@@ -379,9 +387,9 @@ impl Control {
         self.probes.assign(
             services.flat_map(|(index, service)| service.probes().map(move |id| (index, id))),
         );
-        let hosts = self.services.iter().flat_map(|service| service.roster.hosts());
-        let known = |host: &Name| self.lookups.get(host).cloned().unwrap_or_default();
-        self.lookups = hosts.map(|host| (host.clone(), known(host))).collect();
+        let used = self.services.iter().flat_map(|service| service.list.sources());
+        let known = |source| self.sources.get(source).cloned().unwrap_or_default();
+        self.sources = used.map(|source| (source.clone(), known(source))).collect();
         self.reassign = false;
         self.work_version += 1;
     }
@@ -397,10 +405,13 @@ impl Control {
 
 /// Which slots each change gives to another backend. Services that share a pool share the answer.
 fn shifts<'a>(
-    changes: impl Iterator<Item = (Option<&'a snapshot::Service>, &'a snapshot::Service)>,
+    changes: impl Iterator<
+        Item = (Option<&'a snapshot::ServiceSnapshot>, &'a snapshot::ServiceSnapshot),
+    >,
     now: Instant,
-) -> Vec<Option<Arc<Shift>>> {
-    let table = |service: &snapshot::Service| service.table.as_ref().map(|t| Arc::as_ptr(t).addr());
+) -> Vec<Option<Arc<SlotMoves>>> {
+    let table =
+        |service: &snapshot::ServiceSnapshot| service.table.as_ref().map(|t| Arc::as_ptr(t).addr());
     let mut distinct = HashMap::new();
     let keys: Vec<_> = changes
         .map(|(old, new)| {
@@ -412,7 +423,7 @@ fn shifts<'a>(
         .collect();
     let shifts: HashMap<_, _> = distinct
         .into_par_iter()
-        .map(|(key, (old, new))| (key, Arc::new(Shift::between(old, new, now))))
+        .map(|(key, (old, new))| (key, Arc::new(SlotMoves::between(old, new, now))))
         .collect();
     keys.iter().map(|key| key.map(|key| shifts[&key].clone())).collect()
 }

@@ -1,7 +1,7 @@
 //! What the operator has changed by command, over the top of the file.
 
-use super::roster::{Entry, Roster};
-use crate::config::{self, Backend, Name, limits};
+use super::backend_list::{BackendList, ListedBackend};
+use crate::config::{self, BackendConfig, Name, limits};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fmt, ops::Not};
 
@@ -43,7 +43,7 @@ impl fmt::Display for Override {
 /// An operator's command about one backend.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Command {
+pub struct BackendCommand {
     pub action: Action,
     #[serde(deserialize_with = "config::deserialize_name")]
     pub service: String,
@@ -59,7 +59,7 @@ pub struct Command {
     pub backup: bool,
 }
 
-impl Command {
+impl BackendCommand {
     pub fn new(action: Action, service: &str, backend: &str) -> Self {
         let (service, backend) = (service.into(), backend.into());
         Self { action, service, backend, weight: None, name: None, backup: false }
@@ -133,23 +133,23 @@ impl Overrides {
     /// Records a command about `service`, and returns the name of the backend that it concerns.
     pub(super) fn apply(
         &mut self,
-        command: &Command,
-        service: &config::Service,
-        roster: &Roster,
+        command: &BackendCommand,
+        service: &config::ServiceConfig,
+        list: &BackendList,
     ) -> Result<Name, String> {
         command.check()?;
         let all = self.of(&service.name);
-        let current = |entry: &Entry| Override {
+        let current = |entry: &ListedBackend| Override {
             address: entry.backend.target.name(),
             ..entry.overridden_as.as_ref().map(|key| all[key].clone()).unwrap_or_default()
         };
         let (entry, name, change) = if command.action == Action::Add {
-            addition(command, service, roster, current)?
+            addition(command, service, list, current)?
         } else {
-            let entry = roster.find(service, &command.backend).ok_or_else(|| {
+            let entry = list.find(service, &command.backend).ok_or_else(|| {
                 format!("service {:?} has no backend {:?}", service.name, command.backend)
             })?;
-            let change = amendment(command, entry, roster, current(entry))?;
+            let change = amendment(command, entry, list, current(entry))?;
             (Some(entry), entry.backend.name.clone(), change)
         };
         if let Some(key) = entry.and_then(|entry| entry.overridden_as.as_ref()) {
@@ -164,16 +164,17 @@ impl Overrides {
 
 /// The override for an `add`, with the backend's name, and its entry if it had been removed.
 fn addition<'a>(
-    command: &Command,
-    service: &config::Service,
-    roster: &'a Roster,
-    current: impl Fn(&Entry) -> Override,
-) -> Result<(Option<&'a Entry>, Name, Override), String> {
-    let backend = Backend::new(service, command.backend.trim(), command.name.as_deref())?;
-    let clashes = |entry: &&Entry| {
+    command: &BackendCommand,
+    service: &config::ServiceConfig,
+    list: &'a BackendList,
+    current: impl Fn(&ListedBackend) -> Override,
+) -> Result<(Option<&'a ListedBackend>, Name, Override), String> {
+    let backend =
+        BackendConfig::named(service.target(command.backend.trim())?, command.name.as_deref())?;
+    let clashes = |entry: &&ListedBackend| {
         entry.backend.name == backend.name || entry.backend.target == backend.target
     };
-    if let Some(entry) = roster.entries.iter().find(clashes) {
+    if let Some(entry) = list.entries.iter().find(clashes) {
         let (name, old) = (entry.backend.name.clone(), current(entry));
         if old.removed && entry.backend.target == backend.target {
             let weight = command.weight.or(old.weight);
@@ -194,9 +195,9 @@ fn addition<'a>(
 }
 
 fn amendment(
-    command: &Command,
-    entry: &Entry,
-    roster: &Roster,
+    command: &BackendCommand,
+    entry: &ListedBackend,
+    list: &BackendList,
     old: Override,
 ) -> Result<Override, String> {
     Ok(match command.action {
@@ -205,8 +206,7 @@ fn amendment(
         Action::Drain => Override { drained: true, ..old },
         Action::Weight => Override { weight: command.weight, ..old },
         Action::Enable => {
-            if let Some(host) = roster.source_of(entry).filter(|host| host.drained || host.removed)
-            {
+            if let Some(host) = list.source_of(entry).filter(|host| host.drained || host.removed) {
                 return Err(format!("all of {} is out of service: enable that", host.backend.name));
             }
             let weight = old.weight.filter(|&weight| weight > 0);

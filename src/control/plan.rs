@@ -1,7 +1,7 @@
 //! What a change would move: the share of each service's flows, from whom and to whom.
 
 use super::Control;
-use crate::{config::Name, snapshot::Service};
+use crate::{config::Name, snapshot::ServiceSnapshot};
 use either::Either;
 use rayon::{ThreadPoolBuilder, prelude::*};
 use serde::{Deserialize, Serialize};
@@ -26,19 +26,19 @@ pub struct Plan {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ServicePlan {
     pub name: Name,
-    pub change: Change,
+    pub change: ServiceChange,
     /// The fraction of flows that would get another backend.
     pub moved: f64,
     /// Whether `moved` and `moves` come from a sample of clients, not from every slot.
     pub estimated: bool,
     /// Largest first.
-    pub moves: Vec<Move>,
+    pub moves: Vec<PlannedMove>,
     pub backends: Vec<ShareChange>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Change {
+pub enum ServiceChange {
     Added,
     Removed,
     Changed,
@@ -47,7 +47,7 @@ pub enum Change {
 
 /// `None` stands for flows that are refused.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Move {
+pub struct PlannedMove {
     pub from: Option<Name>,
     pub to: Option<Name>,
     pub share: f64,
@@ -87,7 +87,7 @@ impl Control {
         let services = pairs.into_par_iter().map(|(name, (old, new))| compare(name, old, new));
         let warnings = next.services.iter().flat_map(|service| {
             let about = |text| format!("service {:?}: {text}", service.config.name);
-            service.roster.warnings.iter().map(about)
+            service.list.warnings.iter().map(about)
         });
         let lapsing = self.overrides.iter().filter(|(service, ..)| {
             self.by_name.contains_key(*service) && !next.by_name.contains_key(*service)
@@ -99,7 +99,11 @@ impl Control {
     }
 }
 
-fn compare(name: &Name, old: Option<Arc<Service>>, new: Option<Arc<Service>>) -> ServicePlan {
+fn compare(
+    name: &Name,
+    old: Option<Arc<ServiceSnapshot>>,
+    new: Option<Arc<ServiceSnapshot>>,
+) -> ServicePlan {
     let mut shares: BTreeMap<&Name, [Option<f64>; 2]> = BTreeMap::new();
     for (side, service) in [&old, &new].into_iter().enumerate() {
         let Some(service) = service else { continue };
@@ -113,10 +117,12 @@ fn compare(name: &Name, old: Option<Arc<Service>>, new: Option<Arc<Service>>) ->
         after,
     });
     let (change, (moves, estimated)) = match (&old, &new) {
-        (None, _) => (Change::Added, Default::default()),
-        (_, None) => (Change::Removed, Default::default()),
-        (Some(old), Some(new)) if Arc::ptr_eq(old, new) => (Change::Unchanged, Default::default()),
-        (Some(old), Some(new)) => (Change::Changed, moves(old, new)),
+        (None, _) => (ServiceChange::Added, Default::default()),
+        (_, None) => (ServiceChange::Removed, Default::default()),
+        (Some(old), Some(new)) if Arc::ptr_eq(old, new) => {
+            (ServiceChange::Unchanged, Default::default())
+        }
+        (Some(old), Some(new)) => (ServiceChange::Changed, moves(old, new)),
     };
     ServicePlan {
         name: name.clone(),
@@ -129,8 +135,8 @@ fn compare(name: &Name, old: Option<Arc<Service>>, new: Option<Arc<Service>>) ->
 }
 
 /// The moves between two states of a service, and whether they are estimated.
-fn moves(old: &Service, new: &Service) -> (Vec<Move>, bool) {
-    let key = |s: &Service| (s.config.hash_on, s.config.listen, s.config.protocol, s.slots().len());
+fn moves(old: &ServiceSnapshot, new: &ServiceSnapshot) -> (Vec<PlannedMove>, bool) {
+    let key = |s: &ServiceSnapshot| (s.config.pool.hash_on, s.config.listener, s.slots().len());
     let exact = key(old) == key(new) && !old.slots().is_empty();
     let renumbered = new.renumber(old);
     // Whoever has no successor gets an index that no backend has, and a refusal stays one.
@@ -140,7 +146,9 @@ fn moves(old: &Service, new: &Service) -> (Vec<Move>, bool) {
     let mut random = fastrand::Rng::with_seed(0);
     let sample = |_| {
         let client = SocketAddr::from((Ipv4Addr::from(random.u32(..)), random.u16(..)));
-        let choose = |s: &Service| s.choose(client, s.config.listen).map_or(REFUSED, |i| i as u16);
+        let choose = |s: &ServiceSnapshot| {
+            s.choose(client, s.config.listener.address).map_or(REFUSED, |i| i as u16)
+        };
         (choose(old), choose(new))
     };
     let (total, flows) = if exact {
@@ -159,10 +167,10 @@ fn moves(old: &Service, new: &Service) -> (Vec<Move>, bool) {
     });
     moved.truncate(len);
     moved.sort_unstable();
-    let name = |service: &Service, index: u32| {
+    let name = |service: &ServiceSnapshot, index: u32| {
         service.backends.get(index as usize).map(|backend| backend.name.clone())
     };
-    let moves = moved.chunk_by(|a, b| a == b).map(|same| Move {
+    let moves = moved.chunk_by(|a, b| a == b).map(|same| PlannedMove {
         from: name(old, same[0] >> 16),
         to: name(new, same[0] & 0xffff),
         share: same.len() as f64 / total as f64,

@@ -1,7 +1,9 @@
 //! The probes that backends need, and the verdict that each one's results add up to.
 
 use crate::{
-    config::{self, Check, Config, Forward, Health, Name, ProxyProtocol},
+    config::{
+        self, Check, Config, EndpointSource, ForwardMode, Forwarding, Health, Name, ProxyProtocol,
+    },
     snapshot::Snapshot,
 };
 use serde::{Deserialize, Serialize};
@@ -24,7 +26,7 @@ pub struct Probe {
     pub host: Option<Name>,
     pub send_proxy: Option<ProxyProtocol>,
     /// For direct return, the mode and the service's address: each has its own path to test.
-    pub via: Option<(Forward, SocketAddr)>,
+    pub via: Option<(ForwardMode, SocketAddr)>,
     /// Under NAT, where its traffic comes from. The route to the backend may depend on that.
     pub sources: Vec<IpAddr>,
     /// It watches a removed backend, which is taken to be up. A listed one must not share that.
@@ -40,30 +42,29 @@ fn quick(check: Check) -> Arc<Health> {
 }
 
 static NEIGHBOUR: LazyLock<Arc<Health>> = LazyLock::new(|| quick(Check::Neighbour));
-static CONNECT: LazyLock<Arc<Health>> =
-    LazyLock::new(|| quick(Check::Tcp { send: Vec::new(), expect: Vec::new() }));
+static CONNECT: LazyLock<Arc<Health>> = LazyLock::new(|| quick(Check::CONNECT));
 
 impl Probe {
     /// The service's check of `address`, or the neighbour probe if it has none.
     pub(super) fn new(
-        service: &config::Service,
+        service: &config::ServiceConfig,
         mut address: SocketAddr,
-        host: Option<&Name>,
+        source: Option<&EndpointSource>,
     ) -> Self {
-        let Some(health) = service.health.clone() else {
+        let Some(health) = service.pool.health.clone() else {
             address.set_port(0);
             return Self::plain(address, &NEIGHBOUR);
         };
         // The traffic port expects a PROXY header before any bytes; another port usually does not.
         let same_port = health.port.is_none_or(|port| port == address.port());
-        let expects_header = same_port && !health.check.only_connects();
+        let expects_header = same_port && health.check != Check::CONNECT;
+        let is_http = matches!(health.check, Check::Http(_));
+        let send_proxy = service.forwarding.proxy_options().and_then(|proxy| proxy.send_proxy);
         let over_tcp = !matches!(health.check, Check::Udp { .. });
         address.set_port(health.port.unwrap_or(address.port()));
         Self {
-            host: host.filter(|_| matches!(health.check, Check::Http(_))).cloned(),
-            send_proxy: service
-                .proxy
-                .send_proxy
+            host: source.filter(|_| is_http).map(|source| source.host_name().clone()),
+            send_proxy: send_proxy
                 .filter(|_| over_tcp && health.send_proxy.unwrap_or(expects_header)),
             via: via(service),
             sources: sources(service),
@@ -86,7 +87,7 @@ impl Probe {
 
     /// What this probe becomes once its backend is removed. Second chance only needs to know
     /// whether the host answers, but needs to know it soon.
-    pub(super) fn after_removal(&self, service: &config::Service) -> Self {
+    pub(super) fn after_removal(&self, service: &config::ServiceConfig) -> Self {
         let probe = match self.is_neighbour() {
             true => return self.clone(),
             false if service.has_second_chance() => Self::plain(self.address, &CONNECT),
@@ -100,29 +101,31 @@ impl Probe {
     }
 }
 
-/// Only a service's own packets get through to an address that it announces.
-fn sources(service: &config::Service) -> Vec<IpAddr> {
-    let is_announced = |source| service.announce_address && service.listen.ip() == source;
-    let sources = service.source_addresses.iter().copied();
-    sources.filter(|&source| service.forward == Forward::Nat && !is_announced(source)).collect()
+/// The addresses that a NAT service's probes may come from. An announced service address is left
+/// out, because the packet path lets only the service's own traffic through to it.
+fn sources(service: &config::ServiceConfig) -> Vec<IpAddr> {
+    let Forwarding::Nat(nat) = &service.forwarding else { return Vec::new() };
+    let is_announced = |source| nat.announce_address && service.listener.ip() == source;
+    let sources = service.forwarding.source_addresses().iter().copied();
+    sources.filter(|&source| !is_announced(source)).collect()
 }
 
-fn via(service: &config::Service) -> Option<(Forward, SocketAddr)> {
-    service.forward.is_direct_return().then_some((service.forward, service.listen))
+fn via(service: &config::ServiceConfig) -> Option<(ForwardMode, SocketAddr)> {
+    service.mode().is_direct_return().then_some((service.mode(), service.listener.address))
 }
 
 /// The probes of the backends that replace others in going from `current` to `next`, less those
 /// that need the packet path. If they pass beforehand, each table changes once and not twice.
 pub fn replacements(current: &Snapshot, next: &Config) -> HashSet<Probe> {
     let running: HashMap<_, _> = current.services.iter().map(|s| (&s.config.name, s)).collect();
-    let listed = |service: &config::Service| -> HashSet<_> {
-        service.backends.iter().filter_map(|backend| backend.target.address()).collect()
+    let listed = |service: &config::ServiceConfig| -> HashSet<_> {
+        service.pool.backends.iter().filter_map(|backend| backend.target.address()).collect()
     };
     let mut probes = HashSet::new();
-    for new in next.services.iter().filter(|service| !service.forward.is_direct_return()) {
+    for new in next.services.iter().filter(|service| !service.mode().is_direct_return()) {
         let Some(old) = running.get(&new.name).filter(|old| old.config != *new) else { continue };
         let (before, after) = (listed(&old.config), listed(new));
-        if new.health.is_some() && !before.is_subset(&after) {
+        if new.pool.health.is_some() && !before.is_subset(&after) {
             probes.extend(after.difference(&before).map(|&at| Probe::new(new, at, None)));
         }
     }
@@ -142,7 +145,7 @@ pub struct ProbeId(u64);
 
 /// What one run of a probe found.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
+pub enum ProbeResult {
     Passed,
     /// Nothing speaks against the backend, and nothing shows that it is alive.
     Presumed,
@@ -155,7 +158,7 @@ pub enum Outcome {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub enum Verdict {
+pub enum CheckStatus {
     #[default]
     Unknown,
     Up,
@@ -163,9 +166,9 @@ pub enum Verdict {
 }
 
 #[derive(Clone)]
-pub(super) struct Watch {
+pub(super) struct ProbeState {
     pub probe: Arc<Probe>,
-    pub verdict: Verdict,
+    pub verdict: CheckStatus,
     /// The latest result was silence.
     pub silent: bool,
     /// The latest result was only a presumption, or there has been none.
@@ -177,41 +180,41 @@ pub(super) struct Watch {
 }
 
 /// What a result has changed.
-pub(super) enum News {
+pub(super) enum StatusChange {
     /// There is a new verdict in place of this one.
-    Verdict(Verdict),
+    Status(CheckStatus),
     /// The backend is still down, for another reason.
     Reason,
 }
 
-impl Watch {
+impl ProbeState {
     /// Counts a result.
-    pub fn record(&mut self, outcome: Outcome) -> Option<News> {
-        if matches!(outcome, Outcome::NotRun(_)) && self.verdict != Verdict::Unknown {
+    pub fn record(&mut self, outcome: ProbeResult) -> Option<StatusChange> {
+        if matches!(outcome, ProbeResult::NotRun(_)) && self.verdict != CheckStatus::Unknown {
             return None;
         }
-        self.silent = matches!(outcome, Outcome::Silent(_));
-        self.presumed = outcome == Outcome::Presumed;
+        self.silent = matches!(outcome, ProbeResult::Silent(_));
+        self.presumed = outcome == ProbeResult::Presumed;
         let next = match outcome {
-            Outcome::Passed | Outcome::Presumed => Verdict::Up,
-            Outcome::Failed(why) | Outcome::Silent(why) | Outcome::NotRun(why) => {
-                Verdict::Down(why.into())
+            ProbeResult::Passed | ProbeResult::Presumed => CheckStatus::Up,
+            ProbeResult::Failed(why) | ProbeResult::Silent(why) | ProbeResult::NotRun(why) => {
+                CheckStatus::Down(why.into())
             }
         };
         let needed = match (&self.verdict, &next) {
-            (Verdict::Unknown, _) => 1,
-            (Verdict::Up, Verdict::Down(_)) => self.probe.health.fall,
-            (Verdict::Down(_), Verdict::Up) => self.probe.health.rise,
+            (CheckStatus::Unknown, _) => 1,
+            (CheckStatus::Up, CheckStatus::Down(_)) => self.probe.health.fall,
+            (CheckStatus::Down(_), CheckStatus::Up) => self.probe.health.rise,
             _ => {
                 self.streak = 0;
                 return (mem::replace(&mut self.verdict, next) != self.verdict)
-                    .then_some(News::Reason);
+                    .then_some(StatusChange::Reason);
             }
         };
         self.streak += 1;
         (self.streak >= needed).then(|| {
             self.streak = 0;
-            News::Verdict(mem::replace(&mut self.verdict, next))
+            StatusChange::Status(mem::replace(&mut self.verdict, next))
         })
     }
 }
@@ -219,7 +222,7 @@ impl Watch {
 #[derive(Clone, Default)]
 pub(super) struct Probes {
     ids: HashMap<Arc<Probe>, ProbeId>,
-    watches: HashMap<ProbeId, Watch>,
+    watches: HashMap<ProbeId, ProbeState>,
     issued: u64,
     /// A probe that other services were waiting on has taken over a verdict.
     pub overtaken: bool,
@@ -228,24 +231,24 @@ pub(super) struct Probes {
 impl Probes {
     /// Starts or joins a probe. One that has no verdict yet takes over `known`, so that editing a
     /// check neither interrupts a healthy backend nor revives a dead one.
-    pub fn watch(&mut self, probe: Probe, known: Verdict) -> ProbeId {
+    pub fn watch(&mut self, probe: Probe, known: CheckStatus) -> ProbeId {
         // A backend with no check is up from the first moment.
-        let known = if probe.is_neighbour() { Verdict::Up } else { known };
+        let known = if probe.is_neighbour() { CheckStatus::Up } else { known };
         let probe = Arc::new(probe);
         let id = *self.ids.entry(probe.clone()).or_insert_with(|| {
             self.issued += 1;
             ProbeId(self.issued)
         });
-        let fresh = || Watch {
+        let fresh = || ProbeState {
             probe,
-            verdict: Verdict::Unknown,
+            verdict: CheckStatus::Unknown,
             silent: false,
             presumed: true,
             streak: 0,
             users: Vec::new(),
         };
         let watch = self.watches.entry(id).or_insert_with(fresh);
-        if watch.verdict == Verdict::Unknown && known != Verdict::Unknown {
+        if watch.verdict == CheckStatus::Unknown && known != CheckStatus::Unknown {
             watch.verdict = known;
             self.overtaken |= !watch.users.is_empty();
         }
@@ -268,29 +271,30 @@ impl Probes {
 
     /// The id of `probe`, if it is watched and has no verdict yet.
     pub fn awaiting(&self, probe: &Probe) -> Option<ProbeId> {
-        self.ids.get(probe).copied().filter(|&id| *self.verdict(Some(id)) == Verdict::Unknown)
+        self.ids.get(probe).copied().filter(|&id| *self.verdict(Some(id)) == CheckStatus::Unknown)
     }
 
-    pub fn get_mut(&mut self, id: ProbeId) -> Option<&mut Watch> {
+    pub fn get_mut(&mut self, id: ProbeId) -> Option<&mut ProbeState> {
         self.watches.get_mut(&id)
     }
 
     /// A backend with no probe is up.
-    pub fn verdict(&self, id: Option<ProbeId>) -> &Verdict {
-        self.get(id).map_or(&Verdict::Up, |watch| &watch.verdict)
+    pub fn verdict(&self, id: Option<ProbeId>) -> &CheckStatus {
+        self.get(id).map_or(&CheckStatus::Up, |watch| &watch.verdict)
     }
 
     /// Whether the backend is down, and its host does not answer at all.
     pub fn is_silent(&self, id: Option<ProbeId>) -> bool {
-        self.get(id).is_some_and(|watch| watch.silent && matches!(watch.verdict, Verdict::Down(_)))
+        self.get(id)
+            .is_some_and(|watch| watch.silent && matches!(watch.verdict, CheckStatus::Down(_)))
     }
 
     /// Whether the backend is up, and a result says so.
     pub fn confirms(&self, id: Option<ProbeId>) -> bool {
-        self.get(id).is_some_and(|watch| watch.verdict == Verdict::Up && !watch.presumed)
+        self.get(id).is_some_and(|watch| watch.verdict == CheckStatus::Up && !watch.presumed)
     }
 
-    fn get(&self, id: Option<ProbeId>) -> Option<&Watch> {
+    fn get(&self, id: Option<ProbeId>) -> Option<&ProbeState> {
         self.watches.get(&id?)
     }
 
@@ -299,6 +303,6 @@ impl Probes {
     }
 
     pub fn any_unknown(&self) -> bool {
-        self.watches.values().any(|watch| watch.verdict == Verdict::Unknown)
+        self.watches.values().any(|watch| watch.verdict == CheckStatus::Unknown)
     }
 }

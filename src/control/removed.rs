@@ -2,13 +2,13 @@
 
 use super::{
     failures::Failures,
-    probes::{Probe, ProbeId, Probes, Verdict},
+    probes::{CheckStatus, Probe, ProbeId, Probes},
 };
 use crate::config::{self, Protocol};
 use std::time::Instant;
 
 #[derive(Clone)]
-pub(super) struct Removed {
+pub(super) struct RemovedState {
     /// When its flows end.
     pub end: Option<Instant>,
     /// Runs only while traffic goes to it, and only where the verdict changes something.
@@ -23,7 +23,7 @@ pub(super) struct Removed {
     alive_at: Instant,
 }
 
-impl Removed {
+impl RemovedState {
     pub fn new(check: Probe, end: Option<Instant>, now: Instant) -> Self {
         let failures = Failures::default();
         Self { end, probe: None, failures, check, in_use: true, replies: 0, alive_at: now }
@@ -41,7 +41,7 @@ impl Removed {
     pub fn report(
         &mut self,
         replies: Option<u64>,
-        service: &config::Service,
+        service: &config::ServiceConfig,
         probes: &Probes,
         now: Instant,
     ) {
@@ -52,7 +52,7 @@ impl Removed {
         }
         // With no check, a dead host behind a router looks like one that only listens. A steady
         // stream would never leave it.
-        if service.protocol == Protocol::Udp
+        if service.listener.protocol == Protocol::Udp
             && self.end.is_none()
             && self.alive_at + service.idle_timeout <= now
         {
@@ -61,23 +61,30 @@ impl Removed {
     }
 
     /// Starts or stops its probe. Returns whether that changed anything.
-    pub fn watch(&mut self, service: &config::Service, probes: &mut Probes, now: Instant) -> bool {
-        self.end = self.end.or(service.drain_timeout.map(|timeout| now + timeout));
+    pub fn watch(
+        &mut self,
+        service: &config::ServiceConfig,
+        probes: &mut Probes,
+        now: Instant,
+    ) -> bool {
+        self.end = self.end.or(service.pool.drain_timeout.map(|timeout| now + timeout));
         let matters = service.evicts_when_down() || service.has_second_chance();
         let wanted = (matters && self.in_use && !self.is_evicted(now))
-            .then(|| probes.watch(self.check.after_removal(service), Verdict::Up));
+            .then(|| probes.watch(self.check.after_removal(service), CheckStatus::Up));
         std::mem::replace(&mut self.probe, wanted) != wanted
     }
 
     /// Acts on its probe's verdict. Under second chance the verdict only orders the chains.
-    pub fn observe(&mut self, service: &config::Service, probes: &Probes, now: Instant) {
-        if matches!(probes.verdict(self.probe), Verdict::Down(_)) && !service.has_second_chance() {
+    pub fn observe(&mut self, service: &config::ServiceConfig, probes: &Probes, now: Instant) {
+        if matches!(probes.verdict(self.probe), CheckStatus::Down(_))
+            && !service.has_second_chance()
+        {
             self.evict(now);
         }
     }
 
     /// When it can be forgotten. No flow outlasts an eviction by more than the idle timeout.
-    pub fn forgotten_at(&self, service: &config::Service) -> Option<Instant> {
+    pub fn forgotten_at(&self, service: &config::ServiceConfig) -> Option<Instant> {
         self.end.map(|end| end + service.idle_timeout)
     }
 }

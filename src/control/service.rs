@@ -1,16 +1,17 @@
 //! One service's state, and the policy that says which of its backends serve and whose flows end.
 
 use super::{
+    EndpointState,
+    backend_list::{BackendList, ListedBackend},
     failures::Failures,
-    lookup::{Lookup, Lookups},
     loops::Loops,
-    probes::{Probe, ProbeId, Probes, Verdict},
-    removed::Removed,
-    roster::Roster,
+    probes::{CheckStatus, Probe, ProbeId, Probes},
+    removed::RemovedState,
+    sources::{SourceState, Sources},
 };
 use crate::{
     config::{self, Protocol},
-    snapshot::{self, Backend, Selection},
+    snapshot::{self, BackendSnapshot, TableRequest},
 };
 use std::{
     collections::{BTreeMap, HashMap},
@@ -23,22 +24,24 @@ use std::{
 const GATHER: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
-pub(super) struct Member {
-    pub backend: Backend,
+pub(super) struct BackendState {
+    pub backend: BackendSnapshot,
     pub probe: Option<ProbeId>,
     pub draining_since: Option<Instant>,
+    /// Its source says that it is down.
+    is_reported_down: bool,
     failures: Failures,
     pub ejected_until: Option<Instant>,
 }
 
 #[derive(Clone)]
-pub(super) struct Service {
-    pub config: Arc<config::Service>,
-    pub roster: Arc<Roster>,
+pub(super) struct ServiceState {
+    pub config: Arc<config::ServiceConfig>,
+    pub list: Arc<BackendList>,
     /// In the snapshot's order.
-    pub members: Vec<Member>,
+    pub members: Vec<BackendState>,
     by_address: HashMap<SocketAddr, usize>,
-    pub removed: BTreeMap<SocketAddr, Removed>,
+    pub removed: BTreeMap<SocketAddr, RemovedState>,
     pub loops: Loops,
     /// Its first lookups and checks have all been in at some time.
     pub started: bool,
@@ -46,15 +49,15 @@ pub(super) struct Service {
     undecided: usize,
     /// When it next needs to be looked at.
     pub due: Option<Instant>,
-    pub published: Option<Arc<snapshot::Service>>,
+    pub published: Option<Arc<snapshot::ServiceSnapshot>>,
     pub slots_moved: u64,
 }
 
-impl Service {
-    pub fn new(config: Arc<config::Service>) -> Self {
+impl ServiceState {
+    pub fn new(config: Arc<config::ServiceConfig>) -> Self {
         Self {
             config,
-            roster: Arc::default(),
+            list: Arc::default(),
             members: Vec::new(),
             by_address: HashMap::new(),
             removed: BTreeMap::new(),
@@ -71,29 +74,30 @@ impl Service {
         self.due = Some(self.due.map_or(at, |due| due.min(at)));
     }
 
-    pub fn member_mut(&mut self, address: SocketAddr) -> Option<&mut Member> {
+    pub fn member_mut(&mut self, address: SocketAddr) -> Option<&mut BackendState> {
         self.by_address.get(&address).map(|&index| &mut self.members[index])
     }
 
     /// Takes on a new roster. What is known about a backend follows its address.
-    pub fn enrol(&mut self, roster: Roster, probes: &mut Probes, now: Instant) {
+    pub fn enrol(&mut self, list: BackendList, probes: &mut Probes, now: Instant) {
         let mut before: HashMap<_, _> =
             self.members.drain(..).map(|member| (member.backend.address, member)).collect();
-        for entry in &roster.entries {
+        for entry in &list.entries {
             let Some(address) = entry.member() else { continue };
             let old = before.remove(&address);
             let known = old.as_ref().map(|old| probes.verdict(old.probe).clone());
-            let host = roster.source_of(entry).and_then(|source| source.backend.target.host());
-            let mut member = old.unwrap_or_else(|| Member::new(&entry.backend, address));
-            let probe = Probe::new(&self.config, address, host);
+            let source = list.source_of(entry).and_then(|source| source.backend.target.source());
+            let mut member = old.unwrap_or_else(|| BackendState::new(&entry.backend, address));
+            let probe = Probe::new(&self.config, address, source);
             member.probe = Some(probes.watch(probe, known.unwrap_or_default()));
-            member.configure(&entry.backend, entry.drained, now);
+            member.configure(entry, now);
             self.removed.remove(&address);
             self.members.push(member);
         }
         for (address, member) in before {
             let check = member.probe.and_then(|id| probes.probe(id)).expect("it was a member");
-            let removed = Removed::new(Probe::clone(check), self.end_of_removed(&member, now), now);
+            let removed =
+                RemovedState::new(Probe::clone(check), self.end_of_removed(&member, now), now);
             self.removed.insert(address, removed);
         }
         for removed in self.removed.values_mut() {
@@ -101,30 +105,31 @@ impl Service {
         }
         self.members.sort_by_cached_key(|m| (m.backend.backup, m.backend.name.clone()));
         self.by_address = self.members.iter().map(|m| m.backend.address).zip(0..).collect();
-        self.roster = Arc::new(roster);
+        self.list = Arc::new(list);
         self.wake(now);
     }
 
-    fn end_of_removed(&self, member: &Member, now: Instant) -> Option<Instant> {
+    fn end_of_removed(&self, member: &BackendState, now: Instant) -> Option<Instant> {
         if self.loses_flows(&member.backend) || self.loops.contains_key(&member.backend.address) {
             return Some(now);
         }
-        let deadline = self.config.drain_timeout.map(|t| member.draining_since.unwrap_or(now) + t);
+        let deadline =
+            self.config.pool.drain_timeout.map(|t| member.draining_since.unwrap_or(now) + t);
         deadline.map(|end| end.max(now))
     }
 
     /// Whether a backend has failed in a way that ends its flows.
-    fn loses_flows(&self, backend: &Backend) -> bool {
+    fn loses_flows(&self, backend: &BackendSnapshot) -> bool {
         let down = backend.down && self.config.evicts_when_down();
-        let ejected = backend.ejected && self.config.protocol == Protocol::Udp;
+        let ejected = backend.ejected && self.config.listener.protocol == Protocol::Udp;
         (down || ejected) && !backend.serving
     }
 
     /// Learns of a removed backend that an earlier process had.
     pub fn adopt_removed(&mut self, address: SocketAddr, end: Option<Instant>, now: Instant) {
         if !self.by_address.contains_key(&address) && !self.removed.contains_key(&address) {
-            let check = Probe::new(&self.config, address, self.roster.hosts().next());
-            self.removed.insert(address, Removed::new(check, end, now));
+            let check = Probe::new(&self.config, address, self.list.sources().next());
+            self.removed.insert(address, RemovedState::new(check, end, now));
             self.wake(now);
         }
     }
@@ -157,8 +162,8 @@ impl Service {
         listed.chain(self.removed.values().map(|removed| removed.probe)).flatten()
     }
 
-    fn awaits_lookups(&self, lookups: &Lookups) -> bool {
-        self.roster.hosts().any(|host| lookups.get(host).is_none_or(Lookup::is_pending))
+    fn awaits_sources(&self, sources: &Sources) -> bool {
+        self.list.sources().any(|source| sources.get(source).is_none_or(SourceState::is_pending))
     }
 
     /// Notes that one of its backends has its first verdict.
@@ -169,8 +174,8 @@ impl Service {
 
     /// Counts a connect or an ICMP error. Returns whether that ejected the backend.
     pub fn connect(&mut self, address: SocketAddr, succeeded: bool, now: Instant) -> bool {
-        let Some(passive) = self.config.passive else { return false };
-        let protocol = self.config.protocol;
+        let Some(passive) = self.config.pool.ejection else { return false };
+        let protocol = self.config.listener.protocol;
         let count = |failures: &mut Failures, is_out: bool| {
             if succeeded {
                 *failures = Failures::default();
@@ -196,7 +201,7 @@ impl Service {
     fn may_eject_another(&self) -> bool {
         let healthy = self.members.iter().filter(|member| is_healthy(&member.backend));
         let ejected = healthy.clone().filter(|member| member.ejected_until.is_some()).count();
-        self.config.protocol == Protocol::Udp || (ejected + 1) * 2 <= healthy.count()
+        self.config.listener.protocol == Protocol::Udp || (ejected + 1) * 2 <= healthy.count()
     }
 
     /// Brings every backend's facts up to date. Returns the service as it stands, less its table,
@@ -204,9 +209,9 @@ impl Service {
     pub fn decide(
         &mut self,
         probes: &Probes,
-        lookups: &Lookups,
+        sources: &Sources,
         now: Instant,
-    ) -> (snapshot::Service, Option<Selection>) {
+    ) -> (snapshot::ServiceSnapshot, Option<TableRequest>) {
         for member in &mut self.members {
             member.observe(probes.verdict(member.probe), now);
         }
@@ -216,10 +221,10 @@ impl Service {
         });
         let was_started = self.started;
         self.undecided = self.members.iter().filter(|member| member.backend.checking).count();
-        self.started |= self.undecided == 0 && !self.awaits_lookups(lookups);
+        self.started |= self.undecided == 0 && !self.awaits_sources(sources);
 
         let rule = self.rule();
-        for Member { backend, .. } in &mut self.members {
+        for BackendState { backend, .. } in &mut self.members {
             let serving = rule.is_some_and(|(backup, ok)| backend.backup == backup && ok(backend));
             if serving != backend.serving {
                 backend.serving = serving;
@@ -229,11 +234,11 @@ impl Service {
         let backends: Vec<_> = self.members.iter().map(|member| member.backend.clone()).collect();
         // A newcomer joins the pool with its first verdict, so that its slots move only once.
         let selection = rule.and_then(|(backup, _)| {
-            Selection::new(&self.config, &backends, |backend| {
+            TableRequest::new(&self.config.pool, &backends, |backend| {
                 backend.backup == backup && (!backend.checking || backend.serving || !self.started)
             })
         });
-        let service = snapshot::Service {
+        let service = snapshot::ServiceSnapshot {
             config: self.config.clone(),
             backends,
             table: None,
@@ -241,7 +246,7 @@ impl Service {
             evicted: self.evicted(now),
             silent: self.silent(probes),
             slots_moved: self.slots_moved,
-            last_shift: self.published.as_ref().and_then(|old| old.last_shift.clone()),
+            last_moves: self.published.as_ref().and_then(|old| old.last_moves.clone()),
         };
         self.due = self.next_deadline(now);
         (service, selection)
@@ -256,7 +261,7 @@ impl Service {
             (true, is_healthy),
             // When a reload replaces every backend, trying the new ones beats refusing.
             (self.started, |backend| backend.checking && !backend.draining),
-            (self.started && self.config.fail_open, |backend| !backend.draining),
+            (self.started && self.config.pool.fail_open, |backend| !backend.draining),
         ];
         let allowed = tests.into_iter().filter(|&(allowed, _)| allowed);
         allowed
@@ -282,8 +287,8 @@ impl Service {
     /// The addresses of the listed and the removed backends that pass their test, sorted.
     fn addresses_where(
         &self,
-        listed: impl Fn(&Member) -> bool,
-        removed: impl Fn(&Removed) -> bool,
+        listed: impl Fn(&BackendState) -> bool,
+        removed: impl Fn(&RemovedState) -> bool,
     ) -> Vec<SocketAddr> {
         let listed = self.members.iter().filter(|one| listed(one)).map(|one| one.backend.address);
         let removed = self.removed.iter().filter(|(_, one)| removed(one)).map(|(&at, _)| at);
@@ -292,8 +297,8 @@ impl Service {
         addresses
     }
 
-    fn drain_deadline(&self, member: &Member) -> Option<Instant> {
-        Some(member.draining_since? + self.config.drain_timeout?)
+    fn drain_deadline(&self, member: &BackendState) -> Option<Instant> {
+        Some(member.draining_since? + self.config.pool.drain_timeout?)
     }
 
     fn next_deadline(&self, now: Instant) -> Option<Instant> {
@@ -303,15 +308,15 @@ impl Service {
     }
 }
 
-type Test = fn(&Backend) -> bool;
+type Test = fn(&BackendSnapshot) -> bool;
 
-fn is_healthy(backend: &Backend) -> bool {
+fn is_healthy(backend: &BackendSnapshot) -> bool {
     !backend.draining && !backend.down && !backend.checking
 }
 
-impl Member {
-    fn new(listed: &config::Backend, address: SocketAddr) -> Self {
-        let backend = Backend {
+impl BackendState {
+    fn new(listed: &config::BackendConfig, address: SocketAddr) -> Self {
+        let backend = BackendSnapshot {
             name: listed.name.clone(),
             address,
             weight: listed.weight,
@@ -330,28 +335,34 @@ impl Member {
             backend,
             probe: None,
             draining_since: None,
+            is_reported_down: false,
             failures: Failures::default(),
             ejected_until: None,
         }
     }
 
-    fn configure(&mut self, listed: &config::Backend, drained: bool, now: Instant) {
-        let backend = &mut self.backend;
+    fn configure(&mut self, entry: &ListedBackend, now: Instant) {
+        let (backend, listed) = (&mut self.backend, &entry.backend);
+        self.is_reported_down = entry.state == EndpointState::Down;
         backend.name = listed.name.clone();
         backend.weight = listed.weight;
         backend.backup = listed.backup;
         backend.max_connections = listed.max_connections;
-        backend.draining = drained || listed.weight == 0;
+        backend.draining =
+            entry.drained || entry.state == EndpointState::Draining || listed.weight == 0;
         self.draining_since = backend.draining.then(|| self.draining_since.unwrap_or(now));
     }
 
-    fn observe(&mut self, verdict: &Verdict, now: Instant) {
+    fn observe(&mut self, verdict: &CheckStatus, now: Instant) {
         let backend = &mut self.backend;
-        backend.failure = if let Verdict::Down(why) = verdict { Some(why.clone()) } else { None };
+        backend.failure = match verdict {
+            CheckStatus::Down(why) => Some(why.clone()),
+            _ => self.is_reported_down.then(|| "its source reports that it is down".into()),
+        };
         let down = backend.failure.is_some();
         backend.health_changes += u64::from(!backend.checking && down != backend.down);
         backend.down = down;
-        backend.checking = *verdict == Verdict::Unknown;
+        backend.checking = *verdict == CheckStatus::Unknown && !down;
         // Once the check has noticed too, the check alone decides when it is back.
         self.ejected_until = self.ejected_until.filter(|&until| until > now && !down);
         backend.ejected = self.ejected_until.is_some();

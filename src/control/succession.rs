@@ -1,24 +1,17 @@
-//! Which earlier service each service of a new config continues.
+//! Matches the services of a new config with those of the old one, so that they keep their state.
 
-use crate::config::{self, Name};
-use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+use crate::config::{Listener, Name, ServiceConfig};
+use std::{collections::HashMap, sync::Arc};
 
-/// An IP protocol's number, and an address.
-pub(super) type Listener = (u8, SocketAddr);
-
-pub(super) fn listener(service: &config::Service) -> Listener {
-    (service.protocol as u8, service.listen)
-}
-
-/// The state that each of `services` takes over from `earlier` ones.
+/// For each of `services`, the state that it takes over from one of the `earlier` services.
 ///
-/// Flows belong to the address that they came to, so a service continues the one that listened
-/// there, whatever its name. Failing that, it continues the one with its name.
+/// Flows belong to the address that they came to. So a service continues the one that had the same
+/// listener, even if the name is different. If there is none, it continues the one with its name.
 pub(super) fn inherit<T>(
     earlier: impl Iterator<Item = (Name, Option<Listener>, T)>,
-    services: &[Arc<config::Service>],
+    services: &[Arc<ServiceConfig>],
 ) -> Vec<Option<T>> {
-    let places: HashMap<_, _> = services.iter().map(|service| listener(service)).zip(0..).collect();
+    let places: HashMap<_, _> = services.iter().map(|service| service.listener).zip(0..).collect();
     let mut states: Vec<_> = services.iter().map(|_| None).collect();
     let mut by_name = HashMap::new();
     for (name, listener, state) in earlier {

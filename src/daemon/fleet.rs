@@ -8,7 +8,7 @@ use crate::{
         routes::{self, Routes},
     },
     plane::Fault,
-    snapshot::{Service, Snapshot},
+    snapshot::{ServiceSnapshot, Snapshot},
 };
 use anyhow::ensure;
 use std::{
@@ -41,7 +41,7 @@ impl Membership {
     }
 
     /// Whether a service's table is built, and knows all that the peers do.
-    pub fn is_prepared(&self, snapshot: &Snapshot, service: &Service) -> bool {
+    pub fn is_prepared(&self, snapshot: &Snapshot, service: &ServiceSnapshot) -> bool {
         let alone = snapshot.config.fleet.peers.is_empty() || !service.config.has_second_chance();
         !service.starting && (alone || self.consulted.contains(&service.config.name))
     }
@@ -85,7 +85,7 @@ impl Daemon {
     /// Makes the routes say what the view does.
     pub(super) fn keep_routes(&mut self) -> anyhow::Result<()> {
         let (view, fleet) = (&self.view, &mut self.fleet);
-        let prepared = |s: &Service| view.ready && fleet.is_prepared(&view.snapshot, s);
+        let prepared = |s: &ServiceSnapshot| view.ready && fleet.is_prepared(&view.snapshot, s);
         let is_out = fleet.withdrawn || view.stopping;
         let wanted = if is_out {
             BTreeMap::new()

@@ -3,18 +3,20 @@
 use super::{Event, Happening, planes::Planes, reloadable, state::Change};
 use crate::{
     config::{
-        Config, Name, Source,
-        affinity::{self, Serving},
+        Config, ConfigText, Name,
+        affinity::{self, FlowNeeds},
         limits,
     },
-    control::{Answer, Command, Control, Overrides, Plan, Probe, Roster, replacements},
+    control::{
+        BackendCommand, BackendList, Control, Overrides, Plan, Probe, SourceUpdate, replacements,
+    },
     dns,
     fleet::{self, Announcements},
     footprint,
     health::Prober,
-    plane::{Fault, Traffic},
+    plane::{Fault, PlaneTraffic},
     snapshot::Snapshot,
-    sys::memory::Room,
+    sys::memory::FreeMemory,
     upgrade::{Identity, Successor},
 };
 use anyhow::{Context, anyhow, ensure};
@@ -44,7 +46,7 @@ pub struct View {
     pub snapshot: Arc<Snapshot>,
     pub overrides: Arc<Overrides>,
     /// In the snapshot's order.
-    pub rosters: Vec<Arc<Roster>>,
+    pub backend_lists: Vec<Arc<BackendList>>,
     /// Every service has been bound or attached and checked once, and no shutdown has begun.
     pub ready: bool,
     pub stopping: bool,
@@ -85,9 +87,9 @@ impl View {
 
 /// A checked config, with answers for the DNS names that it brings in.
 pub(super) struct Loaded {
-    pub source: Source,
+    pub source: ConfigText,
     pub config: Config,
-    pub answers: Vec<(Name, Answer)>,
+    pub answers: Vec<SourceUpdate>,
     /// Probes of its new backends that have passed already.
     pub passed: Vec<Probe>,
 }
@@ -114,7 +116,7 @@ impl Handle {
     }
 
     /// Reads the data planes' counters, which may block briefly.
-    pub fn traffic(&self, only: Option<&str>) -> Traffic {
+    pub fn traffic(&self, only: Option<&str>) -> PlaneTraffic {
         self.planes.traffic(only)
     }
 
@@ -148,7 +150,7 @@ impl Handle {
     }
 
     /// Does the slow part of a reload, away from the control plane's thread.
-    async fn load(&self, source: Source) -> anyhow::Result<Loaded> {
+    async fn load(&self, source: ConfigText) -> anyhow::Result<Loaded> {
         let config = block_in_place(|| parse(&source))?;
         let view = self.view();
         let needed = block_in_place(|| footprint::of_change(&view.snapshot.config, &config));
@@ -156,9 +158,9 @@ impl Handle {
             // Free memory says too much until every queued reload has been built.
             self.inspect().await?;
         }
-        footprint::ensure_fits("this config", needed, Room::own)?;
-        let new_hosts = &config.hosts() - &view.snapshot.config.hosts();
-        let answers = dns::resolve_all(new_hosts, &config.name_servers).await;
+        footprint::ensure_fits("this config", needed, FreeMemory::own)?;
+        let new_sources = &config.sources() - &view.snapshot.config.sources();
+        let answers = dns::resolve_all(new_sources, &config.name_servers).await;
         Ok(Loaded { source, config, answers, passed: Vec::new() })
     }
 
@@ -169,7 +171,8 @@ impl Handle {
 
     fn check_connections(&self, next: &Config) -> anyhow::Result<()> {
         let current = self.view().snapshot.config.clone();
-        let running: Vec<_> = current.services.iter().map(|service| Serving::of(service)).collect();
+        let running: Vec<_> =
+            current.services.iter().map(|service| FlowNeeds::of(service)).collect();
         affinity::keeps_flows(&running, next, |old| {
             let index = running.iter().position(|one| one == old).expect("it is one of them");
             block_in_place(|| self.planes.usage(&current.services[index]))
@@ -185,13 +188,13 @@ impl Handle {
         next.iter().try_for_each(|next| self.check_connections(next))?;
         let current = self.view().snapshot.config.clone();
         let needed = footprint::of_upgrade(&current, next.as_ref().unwrap_or(&current));
-        footprint::ensure_fits("the new process", needed, Room::shared)?;
+        footprint::ensure_fits("the new process", needed, FreeMemory::shared)?;
         let successor = spawn_blocking(Successor::start).await?;
         answer(self.send(|reply| Event::Upgrade(successor, reply))).await
     }
 
     /// Returns the backend's name, once the command is saved and live.
-    pub async fn command(&self, command: Command) -> anyhow::Result<Name> {
+    pub async fn command(&self, command: BackendCommand) -> anyhow::Result<Name> {
         let file = |control: &Control| Change::overrides(state_dir(control), control.overrides());
         let next = |current: &Control| {
             file(&current.commanded(&command, Instant::now()).map_err(|why| anyhow!(why))?.0)
@@ -215,7 +218,7 @@ impl Handle {
     }
 
     /// Works on a copy of the control plane, which carries on meanwhile.
-    pub async fn plan(&self, source: Source) -> anyhow::Result<Plan> {
+    pub async fn plan(&self, source: ConfigText) -> anyhow::Result<Plan> {
         let _alone = self.reading.lock().await;
         let Loaded { config, answers, .. } = self.load(source).await?;
         let refusal = self.check_reload(&config).err();
@@ -278,14 +281,18 @@ fn state_dir(control: &Control) -> &Path {
     &control.snapshot().config.admin.state_dir
 }
 
-fn read(path: &Path) -> anyhow::Result<Source> {
+fn read(path: &Path) -> anyhow::Result<ConfigText> {
     let size = path.metadata().map_or(0, |file| file.len().min(limits::FILE_BYTES));
-    footprint::ensure_fits("reading this config", 2 * size, Room::own)?;
-    Source::read(path)
+    footprint::ensure_fits("reading this config", 2 * size, FreeMemory::own)?;
+    ConfigText::read(path)
 }
 
-fn parse(source: &Source) -> anyhow::Result<Config> {
-    footprint::ensure_fits("reading this config", footprint::of_parsing(&source.text), Room::own)?;
+fn parse(source: &ConfigText) -> anyhow::Result<Config> {
+    footprint::ensure_fits(
+        "reading this config",
+        footprint::of_parsing(&source.text),
+        FreeMemory::own,
+    )?;
     source.check()
 }
 

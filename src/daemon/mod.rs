@@ -17,11 +17,11 @@ pub use journal::Happening;
 
 use crate::{
     admin,
-    config::{Name, Source},
-    control::{Answer, Command, Control, Notice, Outcome, ProbeId},
+    config::{ConfigText, Name},
+    control::{BackendCommand, Control, Notice, ProbeId, ProbeResult, SourceUpdate},
     health::Prober,
     metrics,
-    plane::{Connect, Fault, Feedback},
+    plane::{ConnectResult, Fault, Feedback},
     upgrade::{Identity, Predecessor, Successor},
 };
 use anyhow::{anyhow, ensure};
@@ -51,11 +51,11 @@ const IDLE_POLL: Duration = Duration::from_millis(20);
 const BATCH: usize = 4096;
 
 enum Event {
-    Probed(ProbeId, Outcome),
-    Resolved(Name, Answer),
-    Connected(Connect),
+    Probed(ProbeId, ProbeResult),
+    Discovered(SourceUpdate),
+    Connected(ConnectResult),
     Reload(anyhow::Result<Box<Loaded>>, Reply<()>),
-    Command(Command, Reply<Name>),
+    Command(BackendCommand, Reply<Name>),
     Inspect(Reply<Box<Control>>),
     Upgrade(anyhow::Result<Successor>, Reply<Identity>),
     Withdrawn(bool, Reply<()>),
@@ -68,7 +68,7 @@ enum Event {
 pub struct Daemon {
     control: Control,
     /// The text of the config in force.
-    source: Source,
+    source: ConfigText,
     handle: Arc<Handle>,
     inbox: Receiver<Event>,
     work: Work,
@@ -93,7 +93,7 @@ pub struct Daemon {
 impl Daemon {
     /// Binds and attaches everything, or takes it over from `predecessor`. Health counts from when
     /// [`run`](Self::run) is called.
-    pub fn start(source: Source, predecessor: Option<&Predecessor>) -> anyhow::Result<Self> {
+    pub fn start(source: ConfigText, predecessor: Option<&Predecessor>) -> anyhow::Result<Self> {
         crate::sys::memory::return_freed_tables();
         let config = source.check()?;
         let (runtime, probing) = (threads("maglev-admin")?, threads("maglev-probes")?);
@@ -195,7 +195,7 @@ impl Daemon {
         let now = Instant::now();
         match event {
             Event::Probed(id, outcome) => self.control.probed(id, outcome, now),
-            Event::Resolved(host, answer) => self.control.resolved(&host, answer, now),
+            Event::Discovered(update) => self.control.discovered(update, now),
             Event::Connected(connect) => self.control.connected(&connect, now),
             Event::Reload(loaded, reply) => {
                 let result = loaded.and_then(|loaded| self.reload(*loaded));
@@ -228,7 +228,7 @@ impl Daemon {
     }
 
     /// Saved before it is live, so that a crash cannot undo what traffic has already seen.
-    fn command(&mut self, command: &Command) -> anyhow::Result<Name> {
+    fn command(&mut self, command: &BackendCommand) -> anyhow::Result<Name> {
         let (next, name) =
             self.control.commanded(command, Instant::now()).map_err(|why| anyhow!(why))?;
         let folder = self.control.snapshot().config.admin.state_dir.clone();
@@ -237,7 +237,7 @@ impl Daemon {
             state::save(&folder, self.control.overrides())?;
             return Err(error);
         }
-        let Command { service, .. } = command;
+        let BackendCommand { service, .. } = command;
         let change = self.control.overrides().of(service).get(&name);
         let change = command.action.outcome(change);
         self.note(false, format!("service {service:?}: backend {name:?}: {change}"));
@@ -292,7 +292,7 @@ impl Daemon {
             return;
         }
         self.view.overrides = self.control.overrides().clone();
-        self.view.rosters = self.control.rosters();
+        self.view.backend_lists = self.control.backend_lists();
         self.consult_peers();
         let snapshot = &self.view.snapshot;
         let prepared = snapshot.services.iter().all(|s| self.fleet.is_prepared(snapshot, s));

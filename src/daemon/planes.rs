@@ -2,9 +2,9 @@
 
 use super::Handle;
 use crate::{
-    config::{Config, Service, affinity::Usage},
+    config::{Config, ServiceConfig, affinity::Usage},
     kernel::PacketPath,
-    plane::{DataPlane, Fault, Feedback, RemovedBackend, Traffic, add_drops},
+    plane::{DataPlane, Fault, Feedback, PlaneTraffic, RemovedBackend, add_drops},
     proxy::Proxy,
     snapshot::Snapshot,
 };
@@ -69,8 +69,8 @@ impl Planes {
         self.all().flat_map(|plane| plane.faults()).collect()
     }
 
-    pub fn traffic(&self, only: Option<&str>) -> Traffic {
-        let mut all = Traffic::default();
+    pub fn traffic(&self, only: Option<&str>) -> PlaneTraffic {
+        let mut all = PlaneTraffic::default();
         for traffic in self.all().map(|plane| plane.traffic(only)) {
             all.services.extend(traffic.services);
             add_drops(&mut all.drops, &traffic.drops);
@@ -80,7 +80,7 @@ impl Planes {
     }
 
     /// Whether a service has flows, in either plane.
-    pub fn usage(&self, service: &Service) -> Usage {
+    pub fn usage(&self, service: &ServiceConfig) -> Usage {
         let proxied = self.proxy.traffic(Some(&service.name)).services;
         match proxied.iter().any(|report| report.total.live_flows > Some(0)) {
             true => Usage::InUse,
@@ -121,7 +121,7 @@ fn served(
     }
     let services = current.services.iter().zip(&next.services).map(|(old, new)| {
         let took_it =
-            if new.config.forward.is_packet() { packet_path_took_it } else { proxy_took_it };
+            if new.config.mode().is_packet() { packet_path_took_it } else { proxy_took_it };
         Arc::clone(if took_it { new } else { old })
     });
     Arc::new(Snapshot { services: services.collect(), ..Snapshot::clone(next) })
@@ -130,7 +130,7 @@ fn served(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::{Action, Command, Control};
+    use crate::control::{Action, BackendCommand, Control};
     use std::time::Instant;
 
     #[test]
@@ -146,7 +146,7 @@ mod tests {
         let mut control = Control::new(config, Default::default(), now).unwrap();
         let current = control.publish(now).unwrap();
         for name in ["a", "b"] {
-            let drain = Command::new(Action::Drain, name, "10.0.0.2:80");
+            let drain = BackendCommand::new(Action::Drain, name, "10.0.0.2:80");
             control = control.commanded(&drain, now).unwrap().0;
         }
         let next = control.publish(now).unwrap();

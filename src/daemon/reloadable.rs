@@ -5,7 +5,7 @@ use anyhow::bail;
 
 /// Refuses a config that differs in what only a new process can change.
 pub fn check_settings(old: &Config, new: &Config) -> anyhow::Result<()> {
-    let in_kernel = |config: &Config| config.services.iter().any(|s| s.forward.is_packet());
+    let in_kernel = |config: &Config| config.services.iter().any(|s| s.mode().is_packet());
     let fixed = [
         ("[admin]", old.admin != new.admin),
         ("`threads`", old.proxy.threads != new.proxy.threads),

@@ -4,7 +4,7 @@
 use super::{Daemon, Event, Happening, Reply, notify, signals};
 use crate::{
     admin::{Inherited, SavedListeners},
-    control::{Control, Memory},
+    control::{Control, SavedControl},
     upgrade::{Identity, Parcel, Predecessor, Successor},
 };
 use anyhow::{Context, ensure};
@@ -16,7 +16,7 @@ use std::{collections::VecDeque, io, os::fd::AsFd, sync::Arc, time::Instant};
 /// What a successor must know before it builds its tables.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Estate {
-    memory: Memory,
+    memory: SavedControl,
     ready: bool,
     history: VecDeque<Arc<Happening>>,
     admin: SavedListeners,
@@ -63,7 +63,7 @@ impl Daemon {
         let (proxy, channel) = (&self.handle.planes.proxy, &successor.channel);
         let (admin, sockets) = self.listeners.save()?;
         let sockets: Vec<_> = sockets.iter().map(AsFd::as_fd).collect();
-        let memory = self.control.memory(Instant::now());
+        let memory = self.control.save(Instant::now());
         let estate =
             Estate { memory, ready: self.view.ready, history: self.view.history.clone(), admin };
         (channel.send(&estate, &[], &sockets).and_then(|()| proxy.give_listeners(channel)))
@@ -76,7 +76,7 @@ impl Daemon {
     fn retire(&mut self, successor: &Successor) -> anyhow::Result<Identity> {
         self.retired = true;
         self.listeners.let_go();
-        self.handle.planes.proxy.let_go();
+        self.handle.planes.proxy.release_sockets();
         let pid = successor.identity.pid;
         notify(NotifyState::MainPid(pid));
         // Changes that were live before the handover still are.
@@ -103,7 +103,7 @@ impl Daemon {
         mut control: Control,
     ) -> anyhow::Result<()> {
         let proxy = self.handle.planes.proxy.clone();
-        control.recall(estate.memory, Instant::now());
+        control.restore(estate.memory, Instant::now());
         (self.view.ready, self.view.history) = (estate.ready, estate.history);
         proxy.take_listeners(&predecessor.channel)?;
         self.adopt(control)?;

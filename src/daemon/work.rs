@@ -3,7 +3,7 @@
 
 use super::{Event, planes::Planes};
 use crate::{
-    config::Name,
+    config::{EndpointSource, Name},
     control::{Control, Probe, ProbeId},
     dns,
     health::Prober,
@@ -25,7 +25,7 @@ pub struct Work {
     events: Sender<Event>,
     prober: Arc<Prober>,
     probes: Tasks<ProbeId>,
-    lookups: Tasks<(Name, Vec<SocketAddr>)>,
+    lookups: Tasks<(EndpointSource, Vec<SocketAddr>)>,
     /// The names whose addresses the state folder was last told to keep.
     stored_hosts: Option<HashSet<Name>>,
     version: u64,
@@ -80,17 +80,19 @@ impl Work {
         }
         self.keep_probes(control.probes());
         let config = &control.snapshot().config;
-        let stored = dns::Stored::new(&config.admin.state_dir);
-        let hosts = control.hosts().map(|host| ((host.clone(), config.name_servers.clone()), ()));
-        self.lookups.keep(hosts, |key, ()| {
-            let ((host, servers), events) = (key.clone(), self.events.clone());
-            let stored = stored.clone();
+        let stored = dns::SavedAddresses::new(&config.admin.state_dir);
+        let servers = &config.name_servers;
+        let sources = control.sources().map(|(one, known)| ((one.clone(), servers.clone()), known));
+        self.lookups.keep(sources, |key, known| {
+            let (EndpointSource::Dns(host), servers) = key.clone();
+            let (events, stored) = (self.events.clone(), stored.clone());
+            let known = known.iter().map(|endpoint| endpoint.ip).collect();
             self.runtime.spawn(async move {
-                let report = |answer| drop(events.send(Event::Resolved(host.clone(), answer)));
-                dns::follow(&host, &servers, &stored, report).await;
+                let report = |update| drop(events.send(Event::Discovered(update)));
+                dns::follow(&host, &servers, &stored, known, report).await;
             })
         });
-        let hosts: HashSet<_> = control.hosts().cloned().collect();
+        let hosts: HashSet<_> = control.sources().map(|(one, _)| one.host_name().clone()).collect();
         if self.stored_hosts.replace(hosts.clone()).as_ref() != Some(&hosts) {
             self.runtime.spawn_blocking(move || stored.keep_only(&hosts));
         }

@@ -8,8 +8,8 @@ mod screen;
 
 use crate::{
     admin::{ServiceStatus, Status},
-    config::{Name, Source},
-    control::{Action, Command},
+    config::{ConfigText, Name},
+    control::{Action, BackendCommand},
     daemon::{Daemon, Handle},
     test_backend::{Mode, TestBackend},
 };
@@ -84,7 +84,7 @@ pub fn run(duration: Option<Duration>) -> anyhow::Result<()> {
 
     let folder = tempfile::Builder::new().prefix("maglev-demo-").tempdir()?;
     let text = config(folder.path(), services, &backends);
-    let daemon = Daemon::start(Source { path: None, text }, None)?;
+    let daemon = Daemon::start(ConfigText { path: None, text }, None)?;
     let demo = Demo {
         daemon: daemon.handle(),
         backends,
@@ -209,7 +209,7 @@ impl Demo {
     }
 
     async fn command(&self, service: &str, action: Action, backend: usize) -> anyhow::Result<()> {
-        let mut command = Command::new(action, service, NAMES[backend]);
+        let mut command = BackendCommand::new(action, service, NAMES[backend]);
         if action == Action::Add {
             command.backend = self.backends[backend].to_string();
             command.name = Some(NAMES[backend].into());

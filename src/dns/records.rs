@@ -1,7 +1,6 @@
 //! Asks name servers for a name's A and AAAA records, unless /etc/hosts has the name.
 
-use super::{AFTER_FAILURE, UNKNOWN_TTL};
-use crate::control::Answer;
+use super::{AFTER_FAILURE, DnsAnswer, UNKNOWN_TTL};
 use hickory_resolver::{
     Hosts, Resolver, TokioResolver,
     config::{NameServerConfig, ResolveHosts, ResolverConfig, ResolverOpts},
@@ -22,9 +21,9 @@ const TYPES: [RecordType; 2] = [RecordType::A, RecordType::AAAA];
 type Results = [Result<Lookup, NetError>; 2];
 
 /// Asks `servers`, or else those of /etc/resolv.conf. Returns how long the answer holds.
-pub async fn ask(host: &str, servers: &[SocketAddr]) -> (Answer, Duration) {
+pub async fn ask(host: &str, servers: &[SocketAddr]) -> (DnsAnswer, Duration) {
     if let Some([v4, v6]) = in_hosts_file(host) {
-        return (Answer { v4: Ok(v4), v6: Ok(v6) }, UNKNOWN_TTL);
+        return (DnsAnswer { v4: Ok(v4), v6: Ok(v6) }, UNKNOWN_TTL);
     }
     let results = match resolvers(servers) {
         Ok(resolvers) => query_in_turn(&resolvers, host).await,
@@ -38,7 +37,7 @@ pub async fn ask(host: &str, servers: &[SocketAddr]) -> (Answer, Duration) {
         Err(error) if error.is_no_records_found() => Ok(Vec::new()),
         Err(error) => Err(error.to_string()),
     });
-    (Answer { v4, v6 }, ttl)
+    (DnsAnswer { v4, v6 }, ttl)
 }
 
 /// A name that the file has for one family has no addresses of the other.

@@ -3,7 +3,7 @@
 pub mod peers;
 pub mod routes;
 
-use crate::snapshot::{Service, Snapshot};
+use crate::snapshot::{ServiceSnapshot, Snapshot};
 use routes::Carrier;
 use serde::{Deserialize, Serialize};
 use std::{
@@ -26,13 +26,13 @@ pub struct Announcements {
 /// so that neither a restart nor a new service makes a route flap.
 pub fn wanted(
     snapshot: &Snapshot,
-    prepared: impl Fn(&Service) -> bool,
+    prepared: impl Fn(&ServiceSnapshot) -> bool,
     has_packet_path: bool,
 ) -> BTreeMap<IpAddr, Option<Carrier>> {
     let mut wanted = BTreeMap::new();
     for service in &snapshot.services {
-        let address = service.config.listen.ip();
-        let carrier = match service.config.forward.is_packet() {
+        let address = service.config.listener.ip();
+        let carrier = match service.config.mode().is_packet() {
             _ if address.is_unspecified() || address.is_loopback() => continue,
             true if !has_packet_path => continue,
             _ if !prepared(service) => None,
@@ -47,6 +47,6 @@ pub fn wanted(
 }
 
 /// A draining backend counts: its connections still need the balancer.
-pub fn is_live(service: &Service) -> bool {
+pub fn is_live(service: &ServiceSnapshot) -> bool {
     service.backends.iter().any(|backend| backend.serving || !(backend.down || backend.checking))
 }

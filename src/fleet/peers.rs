@@ -37,8 +37,8 @@ impl From<Owners> for Reply {
 /// may block. Returns what became of each peer but this balancer itself.
 pub async fn ask(
     peers: Vec<SocketAddr>,
-    services: Vec<Arc<config::Service>>,
-    learn: impl Fn(&config::Service, &Owners) -> anyhow::Result<()> + Send + Sync + 'static,
+    services: Vec<Arc<config::ServiceConfig>>,
+    learn: impl Fn(&config::ServiceConfig, &Owners) -> anyhow::Result<()> + Send + Sync + 'static,
 ) -> Vec<(SocketAddr, anyhow::Result<()>)> {
     let (shared, mut tasks) = (Arc::new((services, learn)), JoinSet::new());
     for peer in peers {
@@ -64,10 +64,10 @@ pub async fn ask(
     tasks.join_all().await.into_iter().flatten().collect()
 }
 
-async fn fetch(peer: SocketAddr, service: &config::Service) -> anyhow::Result<Reply> {
+async fn fetch(peer: SocketAddr, service: &config::ServiceConfig) -> anyhow::Result<Reply> {
     let query = serde_urlencoded::to_string([("service", &*service.name)])?;
     let request = hyper::Request::get(format!("/v1/owners?{query}"));
     let request = request.header(hyper::header::HOST, peer.to_string()).body(Default::default())?;
-    let limit = service.table_size.get() as usize * BYTES_A_SLOT + BYTES_BESIDE;
+    let limit = service.pool.table_size.get() as usize * BYTES_A_SLOT + BYTES_BESIDE;
     admin::exchange(TcpStream::connect(peer).await?, request, limit).await?.read()
 }

@@ -1,6 +1,6 @@
 //! What one run of a probe has sent and heard, and how it leaves without upsetting the server.
 
-use crate::{config::limits::CHECK_BYTES, control::Outcome, kernel::Steered, net::Shortage};
+use crate::{config::limits::CHECK_BYTES, control::ProbeResult, kernel::Steered, net::Shortage};
 use anyhow::bail;
 use std::{io, time::Duration};
 use tokio::{
@@ -20,42 +20,42 @@ pub struct Exchange {
     /// The host has accepted a connection.
     pub connected: bool,
     /// The reply or the HTTP body so far, once the probe waits for it.
-    pub reply: Option<Reply>,
-    pub connection: Option<Connection>,
+    pub reply: Option<ProbeReply>,
+    pub connection: Option<ProbeConnection>,
     pub steered: Option<Steered>,
 }
 
-pub enum Connection {
+pub enum ProbeConnection {
     Tcp(TcpStream),
     Http(TcpStream),
     Https(Box<TlsStream<TcpStream>>),
 }
 
 impl Exchange {
-    pub fn outcome(&self, result: anyhow::Result<()>) -> Outcome {
+    pub fn outcome(&self, result: anyhow::Result<()>) -> ProbeResult {
         use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
-        let Err(error) = result else { return Outcome::Passed };
+        let Err(error) = result else { return ProbeResult::Passed };
         let why = format!("{error:#}");
         match error.downcast_ref::<io::Error>() {
-            Some(error) if Shortage::of(error).is_some() => Outcome::NotRun(why),
+            Some(error) if Shortage::of(error).is_some() => ProbeResult::NotRun(why),
             Some(error)
                 if !self.connected
                     && matches!(error.kind(), HostUnreachable | NetworkUnreachable | TimedOut) =>
             {
-                Outcome::Silent(why)
+                ProbeResult::Silent(why)
             }
-            _ => Outcome::Failed(why),
+            _ => ProbeResult::Failed(why),
         }
     }
 
-    pub fn timed_out(&self, limit: Duration) -> Outcome {
+    pub fn timed_out(&self, limit: Duration) -> ProbeResult {
         let limit = humantime::format_duration(limit);
         match self.reply.as_ref().filter(|reply| !reply.bytes.is_empty()) {
-            Some(reply) => Outcome::Failed(reply.mismatch()),
+            Some(reply) => ProbeResult::Failed(reply.mismatch()),
             None if self.connected => {
-                Outcome::Failed(format!("connected, but got no complete answer within {limit}"))
+                ProbeResult::Failed(format!("connected, but got no complete answer within {limit}"))
             }
-            None => Outcome::Silent(format!("no answer within {limit}")),
+            None => ProbeResult::Silent(format!("no answer within {limit}")),
         }
     }
 
@@ -65,12 +65,12 @@ impl Exchange {
         // An HTTP server takes an early end of the stream for a client that has given up.
         let mut stream = match self.connection.take() {
             None => return,
-            Some(Connection::Tcp(stream)) => stream,
-            Some(Connection::Http(mut stream)) => {
+            Some(ProbeConnection::Tcp(stream)) => stream,
+            Some(ProbeConnection::Http(mut stream)) => {
                 read_to_end(&mut stream).await;
                 stream
             }
-            Some(Connection::Https(mut stream)) => {
+            Some(ProbeConnection::Https(mut stream)) => {
                 read_to_end(&mut stream).await;
                 drop(timeout(LINGER, stream.shutdown()).await);
                 stream.into_inner().0
@@ -86,12 +86,12 @@ async fn read_to_end(stream: impl AsyncRead + Unpin) {
 }
 
 /// A reply so far, and what it must contain within its first [`CHECK_BYTES`].
-pub struct Reply {
+pub struct ProbeReply {
     expect: Vec<u8>,
     pub bytes: Vec<u8>,
 }
 
-impl Reply {
+impl ProbeReply {
     pub fn new(expect: &[u8]) -> Self {
         Self { expect: expect.into(), bytes: Vec::new() }
     }
@@ -122,9 +122,9 @@ mod tests {
         let outcome =
             |errno| Exchange::default().outcome(Err(io::Error::from(errno)).context("cannot send"));
         for shortage in [Errno::MFILE, Errno::ADDRNOTAVAIL, Errno::AGAIN] {
-            assert!(matches!(outcome(shortage), Outcome::NotRun(_)));
+            assert!(matches!(outcome(shortage), ProbeResult::NotRun(_)));
         }
-        assert!(matches!(outcome(Errno::HOSTUNREACH), Outcome::Silent(_)));
-        assert!(matches!(outcome(Errno::CONNREFUSED), Outcome::Failed(_)));
+        assert!(matches!(outcome(Errno::HOSTUNREACH), ProbeResult::Silent(_)));
+        assert!(matches!(outcome(Errno::CONNREFUSED), ProbeResult::Failed(_)));
     }
 }

@@ -1,7 +1,7 @@
 //! HTTP and HTTPS checks.
 
 use super::{
-    exchange::{Connection, Exchange, Reply},
+    exchange::{Exchange, ProbeConnection, ProbeReply},
     tls::Connector,
 };
 use crate::{
@@ -33,13 +33,13 @@ pub async fn check(
     };
     let Some(tls) = tls else {
         let result = get(&mut stream, check, &host, &mut exchange.reply).await;
-        exchange.connection = Some(Connection::Http(stream));
+        exchange.connection = Some(ProbeConnection::Http(stream));
         return result;
     };
     let name = ServerName::try_from(unbracket(host.host()).to_owned())?;
     let mut stream = Box::new(tls.connect(name, stream).await.context("TLS")?);
     let result = get(&mut stream, check, &host, &mut exchange.reply).await;
-    exchange.connection = Some(Connection::Https(stream));
+    exchange.connection = Some(ProbeConnection::Https(stream));
     result
 }
 
@@ -47,7 +47,7 @@ async fn get(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     check: &Http,
     host: &Authority,
-    body: &mut Option<Reply>,
+    body: &mut Option<ProbeReply>,
 ) -> anyhow::Result<()> {
     let request = Request::get(check.path.clone())
         .header(header::HOST, host.as_str())
@@ -59,7 +59,7 @@ async fn get(
         let mut response = sender.send_request(request).await?;
         let status = response.status().as_u16();
         ensure!(check.status.iter().any(|range| range.contains(&status)), "HTTP status {status}");
-        let body = body.insert(Reply::new(&check.expect));
+        let body = body.insert(ProbeReply::new(&check.expect));
         while !body.is_satisfied()? {
             let frame = response.frame().await.with_context(|| body.mismatch())??;
             body.bytes.extend(frame.data_ref().into_iter().flatten());

@@ -8,11 +8,11 @@ mod tls;
 
 use crate::{
     config::{Check, Protocol, limits::CHECK_BYTES},
-    control::{Outcome, Probe},
+    control::{Probe, ProbeResult},
     kernel::Steering,
 };
 use anyhow::{Context, ensure};
-use exchange::{Connection, Exchange, Reply};
+use exchange::{Exchange, ProbeConnection, ProbeReply};
 use neighbours::Neighbours;
 use rustix::process::{Resource, getrlimit};
 use std::{collections::HashSet, sync::Arc, time::Duration};
@@ -26,7 +26,7 @@ use tokio::{
 pub struct Prober {
     /// Keeps probes from taking the descriptors that flows need.
     in_flight: Semaphore,
-    tls: tls::Clients,
+    tls: tls::TlsClients,
     steering: Arc<Steering>,
     neighbours: Neighbours,
 }
@@ -35,11 +35,11 @@ impl Prober {
     pub fn new(steering: Arc<Steering>) -> Self {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let in_flight = Semaphore::new((descriptors / 4).clamp(1, 4096) as usize);
-        Self { in_flight, tls: tls::Clients::default(), steering, neighbours: Neighbours::new() }
+        Self { in_flight, tls: tls::TlsClients::default(), steering, neighbours: Neighbours::new() }
     }
 
     /// Probes at once, and then at every interval, for ever.
-    pub async fn watch(&self, probe: &Probe, report: impl Fn(Outcome) + Sync) {
+    pub async fn watch(&self, probe: &Probe, report: impl Fn(ProbeResult) + Sync) {
         let health = &probe.health;
         if probe.is_neighbour() {
             return self.neighbours.watch(probe.address.ip(), report).await;
@@ -69,7 +69,7 @@ impl Prober {
         drop(sender);
         let mut passed = Vec::new();
         while let Ok(Some((probe, outcome))) = timeout_at(deadline, results.recv()).await {
-            passed.extend((outcome == Outcome::Passed).then_some(probe));
+            passed.extend((outcome == ProbeResult::Passed).then_some(probe));
         }
         passed
     }
@@ -79,7 +79,7 @@ impl Prober {
         &self,
         probe: &Probe,
         tls: Option<&tls::Connector>,
-        report: impl FnOnce(Outcome),
+        report: impl FnOnce(ProbeResult),
     ) -> Instant {
         let _permit = self.in_flight.acquire().await;
         let (start, limit) = (Instant::now(), probe.health.timeout);
@@ -111,15 +111,16 @@ async fn run(
     let protocol = if let Check::Udp { .. } = check { Protocol::Udp } else { Protocol::Tcp };
     let (socket, to, steered) = socket::open(probe, steering, protocol)?;
     exchange.steered = steered;
-    if check.only_connects() && probe.send_proxy.is_none() {
+    if *check == Check::CONNECT && probe.send_proxy.is_none() {
         return Ok(socket::half_open(socket, to).await?);
     }
     match check {
         Check::Tcp { send, expect } => {
             let mut stream = socket::tcp(probe, socket, to).await?;
             exchange.connected = true;
-            let result = tcp(&mut stream, send, exchange.reply.insert(Reply::new(expect))).await;
-            exchange.connection = Some(Connection::Tcp(stream));
+            let result =
+                tcp(&mut stream, send, exchange.reply.insert(ProbeReply::new(expect))).await;
+            exchange.connection = Some(ProbeConnection::Tcp(stream));
             result
         }
         Check::Udp { send, expect } => udp(socket::udp(socket, to)?, send, expect).await,
@@ -132,7 +133,7 @@ async fn run(
     }
 }
 
-async fn tcp(stream: &mut TcpStream, send: &[u8], reply: &mut Reply) -> anyhow::Result<()> {
+async fn tcp(stream: &mut TcpStream, send: &[u8], reply: &mut ProbeReply) -> anyhow::Result<()> {
     stream.write_all(send).await?;
     let mut stream = stream.take(CHECK_BYTES as u64);
     while !reply.is_satisfied()? {
@@ -144,7 +145,7 @@ async fn tcp(stream: &mut TcpStream, send: &[u8], reply: &mut Reply) -> anyhow::
 /// Silence is failure: without a reply, a dead host looks like a live one.
 async fn udp(socket: UdpSocket, send: &[u8], expect: &[u8]) -> anyhow::Result<()> {
     socket.send(send).await.context("cannot send")?;
-    let mut reply = Reply::new(expect);
+    let mut reply = ProbeReply::new(expect);
     reply.bytes.reserve(CHECK_BYTES);
     socket.recv_buf(&mut reply.bytes).await?;
     ensure!(reply.is_satisfied()?, reply.mismatch());

@@ -4,7 +4,7 @@
 //! One thread reads all the entries once a second, and has the kernel confirm those of backends.
 //! A backend behind a router has no entry, so nothing can be said of it.
 
-use crate::{control::Outcome, host::netlink::Netlink};
+use crate::{control::ProbeResult, host::netlink::Netlink};
 use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
@@ -33,7 +33,7 @@ const PATIENCE: Duration = Duration::from_millis(3500);
 /// The discard port (RFC 863).
 const DISCARD: u16 = 9;
 
-type Hosts = Mutex<HashMap<IpAddr, watch::Sender<Option<Outcome>>>>;
+type Hosts = Mutex<HashMap<IpAddr, watch::Sender<Option<ProbeResult>>>>;
 
 pub struct Neighbours {
     hosts: Arc<Hosts>,
@@ -46,9 +46,9 @@ impl Neighbours {
     }
 
     /// Reports what is known of `address`, and then each change, for ever.
-    pub async fn watch(&self, address: IpAddr, report: impl Fn(Outcome)) {
+    pub async fn watch(&self, address: IpAddr, report: impl Fn(ProbeResult)) {
         if address.is_loopback() {
-            return report(Outcome::Passed);
+            return report(ProbeResult::Passed);
         }
         let mut outcomes = lock(&self.hosts).entry(address).or_default().subscribe();
         self.started.call_once(|| self.start());
@@ -76,7 +76,7 @@ impl Neighbours {
     }
 }
 
-fn lock(hosts: &Hosts) -> MutexGuard<'_, HashMap<IpAddr, watch::Sender<Option<Outcome>>>> {
+fn lock(hosts: &Hosts) -> MutexGuard<'_, HashMap<IpAddr, watch::Sender<Option<ProbeResult>>>> {
     hosts.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -89,18 +89,18 @@ fn round(hosts: &Hosts, doubts: &mut HashMap<IpAddr, Instant>) -> io::Result<()>
         return Ok(());
     }
     let (netlink, now) = (Netlink::open()?, Instant::now());
-    let entries = Entry::read_all(&netlink)?;
+    let entries = NeighbourEntry::read_all(&netlink)?;
     let mut aged = Vec::new();
     for (&address, outcomes) in &hosts {
         let (entry, since) = (entries.get(&address), earlier.get(&address).copied());
         let outcome = match entry.map(|entry| entry.state) {
-            Some(NeighbourState::Reachable) => Some(Outcome::Passed),
+            Some(NeighbourState::Reachable) => Some(ProbeResult::Passed),
             Some(NeighbourState::Probe) => {
                 doubts.insert(address, since.unwrap_or(now));
                 None
             }
             // The kernel may drop the entry of a lost host, which has not come back for that.
-            None if since.is_none() => Some(Outcome::Presumed),
+            None if since.is_none() => Some(ProbeResult::Presumed),
             None | Some(NeighbourState::Incomplete | NeighbourState::Failed) => {
                 match link_to(&netlink, address) {
                     Some(interface) => {
@@ -108,10 +108,10 @@ fn round(hosts: &Hosts, doubts: &mut HashMap<IpAddr, Instant>) -> io::Result<()>
                         resolve(&netlink, interface, address);
                         (now - since >= PATIENCE).then(|| lost(address))
                     }
-                    None => Some(Outcome::Presumed),
+                    None => Some(ProbeResult::Presumed),
                 }
             }
-            Some(_) => Some(Outcome::Presumed),
+            Some(_) => Some(ProbeResult::Presumed),
         };
         aged.extend(entry.filter(|entry| entry.needs_confirming()));
         if outcome.is_some() && *outcomes.borrow() != outcome {
@@ -128,12 +128,12 @@ fn round(hosts: &Hosts, doubts: &mut HashMap<IpAddr, Instant>) -> io::Result<()>
     Ok(())
 }
 
-fn lost(address: IpAddr) -> Outcome {
+fn lost(address: IpAddr) -> ProbeResult {
     let protocol = if address.is_ipv4() { "ARP" } else { "neighbour discovery" };
-    Outcome::Silent(format!("its host does not answer {protocol}"))
+    ProbeResult::Silent(format!("its host does not answer {protocol}"))
 }
 
-struct Entry {
+struct NeighbourEntry {
     address: IpAddr,
     interface: u32,
     state: NeighbourState,
@@ -143,7 +143,7 @@ struct Entry {
     is_foreign: bool,
 }
 
-impl Entry {
+impl NeighbourEntry {
     /// Where an address has entries on several links, the one that answered last counts.
     fn read_all(netlink: &Netlink) -> io::Result<HashMap<IpAddr, Self>> {
         let messages = netlink.dump(Message::GetNeighbour(NeighbourMessage::default()))?;

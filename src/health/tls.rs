@@ -15,9 +15,9 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 pub type Connector = tokio_rustls::TlsConnector;
 
 #[derive(Default)]
-pub struct Clients(Mutex<Vec<(Trust, Weak<ClientConfig>)>>);
+pub struct TlsClients(Mutex<Vec<(Trust, Weak<ClientConfig>)>>);
 
-impl Clients {
+impl TlsClients {
     /// `None` for a check without TLS.
     pub fn connector(&self, check: &Check) -> Option<Connector> {
         let Check::Http(Http { tls: Some(trust), .. }) = check else { return None };

@@ -34,7 +34,7 @@ const XDP_DRIVERS: [&str; 2] = ["mlx5_core", "virtio_net"];
 const XDP_PAUSE: Duration = Duration::from_secs(5);
 
 /// The interfaces on which clients arrive: those listed, else all that have an address.
-pub fn client_side(config: &config::Packet, interfaces: &Interfaces) -> BTreeSet<u32> {
+pub fn client_side(config: &config::PacketSettings, interfaces: &Interfaces) -> BTreeSet<u32> {
     let is_wanted = |interface: &&Interface| match &config.interfaces {
         Some(names) => names.contains(&interface.name),
         None => interface.addresses.iter().any(|address| address.is_global),
@@ -54,7 +54,7 @@ pub struct Site<'a> {
 
 /// Where our programs should be.
 pub struct Attachments {
-    config: config::Packet,
+    config: config::PacketSettings,
     /// The interfaces that have had the program at TC.
     served: BTreeSet<u32>,
     /// The cards that should have it at XDP too.
@@ -71,7 +71,7 @@ struct Card {
 
 impl Attachments {
     /// Chooses each card's hook. What an earlier run chose stands, unless `config` forbids it.
-    pub fn choose(site: &Site, config: &config::Packet) -> Self {
+    pub fn choose(site: &Site, config: &config::PacketSettings) -> Self {
         let (mut served, mut accelerated) = (BTreeSet::new(), BTreeMap::new());
         let client_side = client_side(config, site.interfaces);
         for interface in site.interfaces.iter() {

@@ -1,7 +1,7 @@
 //! What a backend must be given, service by service, as shell commands.
 
 use crate::{
-    config::{Config, Forward, Keyword, Service},
+    config::{Config, ForwardMode, Keyword, ServiceConfig},
     host::{
         Interfaces,
         netlink::Netlink,
@@ -17,15 +17,15 @@ pub fn backend_setup(config: &Config) -> anyhow::Result<String> {
     let interfaces = Interfaces::read(&netlink)?;
     let mut text = String::new();
     for service in &config.services {
-        let backends: BTreeSet<_> = service.listed_hosts().collect();
+        let backends: BTreeSet<_> = service.pool.listed_hosts().collect();
         let routed = backends
             .iter()
             .filter_map(|&to| Route::of(&netlink, &interfaces, Way { to, from: None }).ok());
         let mut senders: BTreeSet<_> = routed.map(|route| route.source).collect();
-        senders.extend(&service.source_addresses);
-        let peers = config.fleet.peers.iter().filter(|_| service.forward.is_direct_return());
+        senders.extend(service.forwarding.source_addresses());
+        let peers = config.fleet.peers.iter().filter(|_| service.mode().is_direct_return());
         senders.extend(peers.map(|peer| peer.ip()));
-        let (name, forward) = (&service.name, service.forward.word());
+        let (name, forward) = (&service.name, service.mode().word());
         writeln!(text, "# Service {name:?} (forward = \"{forward}\"), on each of its backends:")?;
         steps(service, &backends, &senders).iter().try_for_each(|step| writeln!(text, "{step}"))?;
         text.push('\n');
@@ -34,14 +34,14 @@ pub fn backend_setup(config: &Config) -> anyhow::Result<String> {
 }
 
 fn steps(
-    service: &Service,
+    service: &ServiceConfig,
     backends: &BTreeSet<IpAddr>,
     senders: &BTreeSet<IpAddr>,
 ) -> Vec<String> {
     let words = |addresses: &BTreeSet<IpAddr>| {
         addresses.iter().map(|a| format!(" {a}")).collect::<String>()
     };
-    if service.preserve_client {
+    if service.forwarding.preserves_client() {
         let routes =
             senders.iter().map(|balancer| format!("ip route replace default via {balancer}"));
         return ["# Replies must pass through the balancer.".into()]
@@ -49,12 +49,12 @@ fn steps(
             .chain(routes)
             .collect();
     }
-    if !service.forward.is_direct_return() {
+    if !service.mode().is_direct_return() {
         return vec!["# Nothing: they see ordinary connections from the balancer.".into()];
     }
-    let address = service.listen.ip();
+    let address = service.listener.ip();
     let mut steps = vec![
-        format!("# Hold the service's address, and listen on it ({}).", service.listen_text()),
+        format!("# Hold the service's address, and listen on it ({}).", service.listener),
         format!("ip address replace {address} dev lo"),
     ];
     if address.is_ipv4() {
@@ -68,7 +68,7 @@ fn steps(
         steps.push("# reverse-path filter drops in silence.".into());
         steps.push("sysctl -w net.ipv4.conf.all.rp_filter=2".into());
     }
-    if service.forward == Forward::L2 {
+    if service.mode() == ForwardMode::L2 {
         return steps;
     }
     let agent = format!("maglev agent --interface IFACE --allow{}", words(senders));
@@ -81,16 +81,16 @@ fn steps(
     }
     steps.push("# Unwrap the tunnel, with the kernel's own device:".into());
     let families: BTreeSet<_> = backends.iter().map(IpAddr::is_ipv6).collect();
-    steps.extend(families.into_iter().flat_map(|v6| device(service.forward, v6, address)));
+    steps.extend(families.into_iter().flat_map(|v6| device(service.mode(), v6, address)));
     steps.push(format!("# or instead, allowing every balancer: {agent}"));
     steps
 }
 
 /// Linux's own way to unwrap a tunnel from any sender.
-fn device(forward: Forward, outer_is_v6: bool, service: IpAddr) -> Vec<String> {
+fn device(forward: ForwardMode, outer_is_v6: bool, service: IpAddr) -> Vec<String> {
     let (module, device) = match (forward, outer_is_v6) {
-        (Forward::Gre, false) => ("ip_gre", "gre0"),
-        (Forward::Gre, true) => ("ip6_gre", "ip6gre0"),
+        (ForwardMode::Gre, false) => ("ip_gre", "gre0"),
+        (ForwardMode::Gre, true) => ("ip6_gre", "ip6gre0"),
         (_, true) => ("ip6_tunnel", "ip6tnl0"),
         (_, false) if service.is_ipv4() => ("ipip", "tunl0"),
         (_, false) => ("sit", "sit0"),
@@ -104,7 +104,7 @@ fn device(forward: Forward, outer_is_v6: bool, service: IpAddr) -> Vec<String> {
         // Even a loose filter drops what arrives by a device that has no address.
         steps.push(format!("ip address replace {service} dev {device}"));
     }
-    if forward == Forward::Gue {
+    if forward == ForwardMode::Gue {
         let (module, family) = if outer_is_v6 { ("fou6", " -6") } else { ("fou", "") };
         steps.extend([
             format!("modprobe {module}"),

@@ -7,7 +7,7 @@ use super::{
     store::roster,
 };
 use crate::{
-    config::{self, Config, Forward, Keyword},
+    config::{self, Config, ForwardMode, Keyword},
     host::{
         self, Interface, Interfaces, announce,
         netlink::Netlink,
@@ -31,7 +31,10 @@ pub struct Findings {
     pub warnings: BTreeSet<String>,
 }
 
-pub(super) fn interfaces(config: &config::Packet, interfaces: &Interfaces) -> anyhow::Result<()> {
+pub(super) fn interfaces(
+    config: &config::PacketSettings,
+    interfaces: &Interfaces,
+) -> anyhow::Result<()> {
     config.interfaces.iter().flatten().try_for_each(|name| interfaces.ethernet(name).map(drop))?;
     ensure!(
         !attach::client_side(config, interfaces).is_empty(),
@@ -42,7 +45,7 @@ pub(super) fn interfaces(config: &config::Packet, interfaces: &Interfaces) -> an
 
 /// Why this host can never serve `service` as it is configured. A missing route may yet come.
 pub(super) fn obstacles(
-    service: &config::Service,
+    service: &config::ServiceConfig,
     routes: &[Surveyed],
     interfaces: &Interfaces,
 ) -> Vec<String> {
@@ -51,12 +54,13 @@ pub(super) fn obstacles(
         match route {
             Err(NoRoute::Unreachable) => {}
             Err(why) => found.push(format!("backend {backend}: {why}")),
-            Ok(route) if service.forward == Forward::L2 && route.via.address != *backend => found
-                .push(format!(
+            Ok(route) if service.mode() == ForwardMode::L2 && route.via.address != *backend => {
+                found.push(format!(
                     "backend {backend} is behind the router {}, and forward = \"l2\" reaches only \
                  neighbours: use a tunnel",
                     route.via.address
-                )),
+                ))
+            }
             Ok(_) => {}
         }
     }
@@ -72,8 +76,8 @@ pub(super) fn obstacles(
             ));
         }
     }
-    let (local, address) = (interfaces.local_addresses(), service.listen.ip());
-    if service.announce_address && !local.contains(&address) {
+    let (local, address) = (interfaces.local_addresses(), service.listener.ip());
+    if service.forwarding.announces_address() && !local.contains(&address) {
         found
             .extend(announce::segment_of(interfaces, address).err().map(|error| error.to_string()));
     }
@@ -84,15 +88,15 @@ pub(super) fn obstacles(
                 .find(|a| a.is_global && a.network.addr().is_ipv4() == address.is_ipv4())
                 .is_some_and(|a| a.network.addr() == address)
     };
-    if service.listen.port() == 0 && interfaces.iter().any(is_hosts_own) {
+    if service.listener.has_every_port() && interfaces.iter().any(is_hosts_own) {
         found.push(format!(
             "every port of {address} would include this host's own connections: give the service an address of its own"
         ));
     }
-    let sources = &service.source_addresses;
+    let sources = service.forwarding.source_addresses();
     let shares_ports = sources.is_empty() || sources.iter().any(|source| local.contains(source));
-    if service.forward == Forward::Nat
-        && !service.preserve_client
+    if service.mode() == ForwardMode::Nat
+        && !service.forwarding.preserves_client()
         && shares_ports
         && let Ok((first, last)) = host::own_ports()
         && first.saturating_sub(nat::FIRST_PORT) + (u16::MAX - last) < FEWEST_PORTS
@@ -108,7 +112,7 @@ pub(super) fn obstacles(
 /// Examines the host for the packet path's services, and changes nothing.
 pub fn examine(config: &Config) -> anyhow::Result<Findings> {
     let mut found = Findings::default();
-    let services: Vec<_> = config.services.iter().filter(|s| s.forward.is_packet()).collect();
+    let services: Vec<_> = config.services.iter().filter(|s| s.mode().is_packet()).collect();
     if services.is_empty() {
         return Ok(found);
     }
@@ -132,8 +136,10 @@ pub fn examine(config: &Config) -> anyhow::Result<Findings> {
         let about = |text| format!("service {:?}: {text}", service.name);
         let routes = hops.survey(&netlink, &all, service);
         let ends_flows =
-            service.on_down == config::OnDown::Close || service.drain_timeout.is_some();
-        if service.forward == Forward::Nat && ends_flows && !programs::holds(CapabilitySet::NET_RAW)
+            service.pool.on_down == config::OnDown::Close || service.pool.drain_timeout.is_some();
+        if service.mode() == ForwardMode::Nat
+            && ends_flows
+            && !programs::holds(CapabilitySet::NET_RAW)
         {
             let text = "resetting both ends of a connection takes CAP_NET_RAW: grant it";
             found.warnings.insert(about(text.into()));
@@ -148,7 +154,7 @@ pub fn examine(config: &Config) -> anyhow::Result<Findings> {
     Ok(found)
 }
 
-fn pin_dir(config: &config::Packet) -> anyhow::Result<()> {
+fn pin_dir(config: &config::PacketSettings) -> anyhow::Result<()> {
     let folder = pins::pin_folder(config.pin_dir.as_deref())?;
     ensure!(
         config.pin_dir.is_none() || pins::is_bpf_fs(&folder),
@@ -175,7 +181,7 @@ fn xdp(interface: &Interface, found: &mut Findings) {
 
 /// Asks for a larger MTU if a full-size packet would not fit on its way to a backend.
 fn headroom(
-    service: &config::Service,
+    service: &config::ServiceConfig,
     all: &Interfaces,
     to: IpAddr,
     route: &Route,
@@ -184,9 +190,9 @@ fn headroom(
     let family = Address::from(to).family();
     let chain =
         if service.has_second_chance() { chain::wire_len(chain::MAX_LEN, family) } else { 0 };
-    let needed = arriving + (roster::mode(service.forward)?.overhead(family) + chain) as u32;
+    let needed = arriving + (roster::mode(service.mode())?.overhead(family) + chain) as u32;
     let (name, mtu, forward) =
-        (&all.get(route.via.interface)?.name, route.mtu, service.forward.word());
+        (&all.get(route.via.interface)?.name, route.mtu, service.mode().word());
     (mtu < needed).then(|| {
         format!(
             "the MTU by {name} is {mtu}, and {forward} needs {needed} for a full-size packet: raise it \

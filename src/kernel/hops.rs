@@ -59,7 +59,7 @@ impl Hops {
         self.ways.clear();
         let configs = snapshot.services.iter().map(|service| &service.config);
         let sources: HashMap<_, _> =
-            configs.map(|c| (roster::listener(c), &c.source_addresses[..])).collect();
+            configs.map(|c| (roster::listener(c), c.forwarding.source_addresses())).collect();
         for (id, member) in roster.members() {
             let sources = sources.get(&member.identity.service).copied().unwrap_or_default();
             let way = Way::all(interfaces, sources, member.address().ip())[0];
@@ -90,7 +90,7 @@ impl Hops {
         &mut self,
         netlink: &Netlink,
         interfaces: &Interfaces,
-        service: &config::Service,
+        service: &config::ServiceConfig,
     ) -> Vec<Surveyed> {
         let route = |way: Way| {
             let ask = || Route::of(netlink, interfaces, way);
@@ -98,8 +98,8 @@ impl Hops {
             let route = known.unwrap_or_else(|| self.candidates.entry(way).or_insert_with(ask));
             (way.to, route.clone())
         };
-        let ways = |to| Way::all(interfaces, &service.source_addresses, to);
-        service.listed_hosts().flat_map(ways).map(route).collect()
+        let ways = |to| Way::all(interfaces, service.forwarding.source_addresses(), to);
+        service.pool.listed_hosts().flat_map(ways).map(route).collect()
     }
 
     /// Drops what was surveyed for a change that was never made.

@@ -1,6 +1,6 @@
 //! The packet path's arrays as the daemon sees them: the kernel's own memory, or ordinary memory.
 
-use crate::{config::Forward, snapshot::Snapshot};
+use crate::{config::ForwardMode, snapshot::Snapshot};
 use maglev_packet::{
     Tables,
     backend::Id,
@@ -38,7 +38,7 @@ impl Capacity {
     pub(super) fn tables_for(snapshot: &Snapshot) -> Sizes {
         let configs = || snapshot.services.iter().map(|service| &service.config);
         let direct = configs().any(|config| config.uses_flow_table());
-        let nat = configs().any(|config| config.forward == Forward::Nat);
+        let nat = configs().any(|config| config.mode() == ForwardMode::Nat);
         Self::tables(snapshot.config.packet.flows, direct, nat)
     }
 

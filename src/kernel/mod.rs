@@ -30,10 +30,10 @@ pub use store::Owners;
 use crate::{
     config::{
         self, Name,
-        affinity::{Serving, Usage},
+        affinity::{FlowNeeds, Usage},
     },
     host::netlink::Monitor,
-    plane::{Commit, DataPlane, Fault, Feedback, RemovedBackend, Traffic},
+    plane::{Commit, DataPlane, Fault, Feedback, PlaneTraffic, RemovedBackend},
     snapshot::Snapshot,
 };
 use census::Census;
@@ -93,9 +93,9 @@ impl PacketPath {
     }
 
     /// Whether a service has flows here.
-    pub fn usage(&self, service: &config::Service) -> Usage {
+    pub fn usage(&self, service: &config::ServiceConfig) -> Usage {
         let maps = self.shared.with_engine(|engine| engine.maps().clone());
-        let usage = |census| self.shared.with_engine(|e| e.usage(&census, &Serving::of(service)));
+        let usage = |census| self.shared.with_engine(|e| e.usage(&census, &FlowNeeds::of(service)));
         maps.map(|maps| Census::take(&maps)).and_then(usage).unwrap_or(Usage::Idle)
     }
 
@@ -113,29 +113,31 @@ impl PacketPath {
     /// The backend that the kernel holds this flow on, if it holds the flow.
     pub fn locate(
         &self,
-        service: &config::Service,
+        service: &config::ServiceConfig,
         client: SocketAddr,
         to: SocketAddr,
     ) -> Option<(Name, SocketAddr)> {
         self.shared.with_engine(|engine| {
-            let id =
-                maglev_packet::locate(&**engine.maps(), &Tuple::new(service.protocol, client, to))?;
+            let id = maglev_packet::locate(
+                &**engine.maps(),
+                &Tuple::new(service.listener.protocol, client, to),
+            )?;
             engine.store.roster.get(id).map(|member| (member.name.clone(), member.address()))
         })?
     }
 
     /// The backends that the packets of a flow with this hash try, if the service has chains.
-    pub fn chain(&self, service: &config::Service, hash: u64) -> Vec<Name> {
+    pub fn chain(&self, service: &config::ServiceConfig, hash: u64) -> Vec<Name> {
         self.shared.with_engine(|e| e.store.chain(e.maps(), service, hash)).unwrap_or_default()
     }
 
     /// Who may hold the flows of each slot, if the service has chains.
-    pub fn owners(&self, service: &config::Service) -> Option<Owners> {
+    pub fn owners(&self, service: &config::ServiceConfig) -> Option<Owners> {
         self.shared.with_engine(|engine| engine.store.owners(engine.maps(), service))?
     }
 
     /// Adds a peer's owners to a service's chains, and returns once packets name them.
-    pub fn learn(&self, service: &config::Service, owners: &Owners) -> anyhow::Result<()> {
+    pub fn learn(&self, service: &config::ServiceConfig, owners: &Owners) -> anyhow::Result<()> {
         let learnt = self.shared.with_engine(|e| e.learn(service, owners));
         learnt.unwrap_or(Ok(()))
     }
@@ -177,7 +179,7 @@ impl PacketPath {
 
 impl DataPlane for PacketPath {
     fn prepare<'a>(&'a self, next: &Arc<Snapshot>) -> anyhow::Result<Commit<'a>> {
-        let is_needed = next.services.iter().any(|service| service.config.forward.is_packet());
+        let is_needed = next.services.iter().any(|service| service.config.mode().is_packet());
         let is_first = !self.has_begun.swap(true, Relaxed);
         let mut running = self.shared.engine();
         // A new engine waits here until the commit, so that a refused change leaves none.
@@ -211,7 +213,7 @@ impl DataPlane for PacketPath {
     fn removed_backends(&self) -> Vec<RemovedBackend> {
         let removed = |engine: &mut Engine| {
             let retired = engine.store.backends().take_while(|(_, m, _)| m.retired.is_some());
-            let report = |(id, member, service): (_, &Member, Option<&config::Service>)| {
+            let report = |(id, member, service): (_, &Member, Option<&config::ServiceConfig>)| {
                 let (address, replies) = (member.address(), sessions::replies(engine.maps(), id));
                 Some(RemovedBackend { service: service?.name.clone(), address, replies })
             };
@@ -224,8 +226,8 @@ impl DataPlane for PacketPath {
         self.shared.with_engine(|engine| engine.faults.clone()).unwrap_or_default()
     }
 
-    fn traffic(&self, only: Option<&str>) -> Traffic {
-        self.cast(only).map_or_else(Traffic::default, Cast::traffic)
+    fn traffic(&self, only: Option<&str>) -> PlaneTraffic {
+        self.cast(only).map_or_else(PlaneTraffic::default, Cast::traffic)
     }
 
     /// The kernel goes on forwarding, and the next snapshot adopts its state again.

@@ -7,7 +7,7 @@ use super::{
     report::Cast,
     store::Store,
 };
-use crate::{config::Service, plane::Traffic, snapshot::Snapshot};
+use crate::{config::ServiceConfig, plane::PlaneTraffic, snapshot::Snapshot};
 use maglev_packet::backend::Hop;
 use std::{
     net::IpAddr,
@@ -91,7 +91,7 @@ impl Offline {
         self.store.roster.members().count()
     }
 
-    pub fn traffic(&self) -> Traffic {
+    pub fn traffic(&self) -> PlaneTraffic {
         Cast::new(&self.store, &self.maps, &self.snapshot, None).traffic()
     }
 }
@@ -99,8 +99,8 @@ impl Offline {
 fn capacity(snapshot: &Snapshot, cpus: u32) -> Capacity {
     let configs = snapshot.services.iter().map(|service| &*service.config);
     // Every service can change: two tables and a history, or two tables with their chains.
-    let per_slot = |config: &Service| if config.has_second_chance() { 10 } else { 3 };
-    let rows = configs.map(|config| config.table_size.get() / 16 * per_slot(config) + 64);
+    let per_slot = |config: &ServiceConfig| if config.has_second_chance() { 10 } else { 3 };
+    let rows = configs.map(|config| config.pool.table_size.get() / 16 * per_slot(config) + 64);
     let arena_rows = rows.sum::<u32>() + (1 << 16);
     Capacity { arena_rows, tables: Capacity::tables_for(snapshot), cpus }
 }

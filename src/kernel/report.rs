@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     config::{self, Name},
-    plane::{BackendTraffic, Chains, Counters, FlowTable, ServiceTraffic, Traffic},
+    plane::{BackendTraffic, Chains, Counters, FlowTable, PlaneTraffic, ServiceTraffic},
     snapshot::Snapshot,
 };
 use maglev_packet::{
@@ -33,7 +33,7 @@ pub struct Cast {
 
 #[derive(Clone)]
 struct Part {
-    config: Arc<config::Service>,
+    config: Arc<config::ServiceConfig>,
     /// The traffic of backends that are gone.
     gone: Counters,
     members: Vec<(Id, Member)>,
@@ -59,7 +59,7 @@ impl Cast {
     /// Of every service, or `only` of the one with that name.
     pub fn new(store: &Store, maps: &Arc<Maps>, snapshot: &Snapshot, only: Option<&str>) -> Self {
         let configs = snapshot.services.iter().map(|service| &service.config);
-        let service = |config: &Arc<config::Service>| {
+        let service = |config: &Arc<config::ServiceConfig>| {
             let listener = roster::listener(config);
             let members = store.roster.of(&listener).map(|(id, member)| (id, member.clone()));
             Part {
@@ -70,12 +70,12 @@ impl Cast {
             }
         };
         let wanted =
-            configs.filter(|c| c.forward.is_packet() && only.is_none_or(|name| name == &*c.name));
+            configs.filter(|c| c.mode().is_packet() && only.is_none_or(|name| name == &*c.name));
         let capacity = snapshot.config.packet.flows;
         Self { maps: maps.clone(), parts: wanted.map(service).collect(), capacity }
     }
 
-    pub fn traffic(self) -> Traffic {
+    pub fn traffic(self) -> PlaneTraffic {
         let maps = &*self.maps;
         let census = Census::take(maps);
         let service = |Part { config, gone: mut total, members, chains }| {
@@ -103,7 +103,7 @@ impl Cast {
         let drops = Reason::ALL
             .iter()
             .map(|&reason| (reason.name().into(), Counter::Dropped(reason).total(maps)));
-        Traffic {
+        PlaneTraffic {
             services: self.parts.into_iter().map(service).collect(),
             drops: drops.collect(),
             flow_table: Some(FlowTable {

@@ -1,7 +1,7 @@
 //! Sends health checks of direct-return backends the way that their traffic goes.
 
 use super::Maps;
-use crate::{config::Forward, net};
+use crate::{config::ForwardMode, net};
 use arc_swap::ArcSwapOption;
 use maglev_packet::{Protocol, backend::Id, probe};
 use socket2::Socket;
@@ -16,7 +16,7 @@ use std::{
 const SEGMENT: u32 = 1140;
 
 /// A mode, a service's address and a backend's.
-pub(super) type Way = (Forward, IpAddr, IpAddr);
+pub(super) type Way = (ForwardMode, IpAddr, IpAddr);
 
 /// The ways that the packet path can steer a check, as of its latest change.
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl Steering {
     /// A socket for checking `backend`, and the address to connect it to, if it can be steered.
     pub fn open(
         &self,
-        (forward, service): (Forward, IpAddr),
+        (forward, service): (ForwardMode, IpAddr),
         backend: SocketAddr,
         protocol: Protocol,
     ) -> io::Result<Option<(Socket, SocketAddr, Steered)>> {

@@ -8,14 +8,13 @@ mod process;
 mod services;
 mod text;
 
-use crate::admin::Status;
-use metrics::{counter, describe_counter, describe_histogram, histogram};
+use crate::{admin::Status, snapshot::TABLE_BUILDS};
+use metrics::{counter, describe_counter, describe_histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use std::{sync::LazyLock, time::Duration};
 use text::{Kind, Text, labels};
 
 const RELOADS: &str = "maglev_reloads_total";
-const TABLE_BUILDS: &str = "maglev_table_build_duration_seconds";
 
 static RECORDER: LazyLock<PrometheusHandle> = LazyLock::new(|| {
     let handle = PrometheusBuilder::new()
@@ -39,10 +38,6 @@ pub fn install() -> impl Future<Output = ()> {
             recorder.run_upkeep();
         }
     }
-}
-
-pub fn table_built(took: Duration) {
-    histogram!(TABLE_BUILDS).record(took);
 }
 
 pub fn reloaded(succeeded: bool) {

@@ -3,8 +3,8 @@
 //! Workers never wait for it. When the queue is full, lines are lost and counted.
 
 use super::{
-    counters::Way,
-    flow::{End, Flow},
+    counters::Direction,
+    flow::{End, ProxyFlow},
 };
 use crate::{
     config::{Keyword, Name},
@@ -65,7 +65,7 @@ impl AccessLog {
         Ok(Self(Queue::start("access-log", move |batch| writer.take(&batch))?))
     }
 
-    pub fn record(&self, flow: &Flow, end: End) {
+    pub fn record(&self, flow: &ProxyFlow, end: End) {
         let line = Line {
             time: SystemTime::now(),
             service: flow.service.name.clone(),
@@ -74,8 +74,8 @@ impl AccessLog {
             local: flow.local,
             backend: flow.backend.as_ref().map(|backend| backend.name.clone()),
             backend_address: flow.backend.as_ref().map(|backend| backend.address),
-            bytes_in: flow.bytes[Way::In as usize],
-            bytes_out: flow.bytes[Way::Out as usize],
+            bytes_in: flow.bytes[Direction::In as usize],
+            bytes_out: flow.bytes[Direction::Out as usize],
             duration_ms: flow.started.elapsed().as_micros() as f64 / 1000.0,
             retries: flow.retries,
             end: end.name(),

@@ -1,10 +1,10 @@
 //! What the workers count, without locks, and how it is added up when someone asks.
 
-use super::flow::Refusal;
+use super::flow::RefusalReason;
 use crate::{
     config::Name,
     plane::{BackendTraffic, Counters, Latency, ServiceTraffic},
-    snapshot::Backend,
+    snapshot::BackendSnapshot,
 };
 use std::{
     collections::{HashMap, HashSet},
@@ -22,7 +22,7 @@ const MAX_SHARDS: usize = 16;
 
 /// The way that bytes go. "In" is from client to backend.
 #[derive(Clone, Copy)]
-pub enum Way {
+pub enum Direction {
     In,
     Out,
 }
@@ -56,7 +56,7 @@ impl BackendCounters {
         self.shard(worker).flows.fetch_add(1, Relaxed);
     }
 
-    pub fn count_traffic(&self, worker: usize, way: Way, packets: u64, bytes: u64) {
+    pub fn count_traffic(&self, worker: usize, way: Direction, packets: u64, bytes: u64) {
         let shard = self.shard(worker);
         shard.bytes[way as usize].fetch_add(bytes, Relaxed);
         if packets > 0 {
@@ -66,18 +66,18 @@ impl BackendCounters {
 
     fn add_to(&self, sum: &mut Counters) {
         for shard in &self.shards {
-            sum.bytes_in += shard.bytes[Way::In as usize].load(Relaxed);
-            sum.bytes_out += shard.bytes[Way::Out as usize].load(Relaxed);
-            sum.packets_in += shard.packets[Way::In as usize].load(Relaxed);
-            sum.packets_out += shard.packets[Way::Out as usize].load(Relaxed);
+            sum.bytes_in += shard.bytes[Direction::In as usize].load(Relaxed);
+            sum.bytes_out += shard.bytes[Direction::Out as usize].load(Relaxed);
+            sum.packets_in += shard.packets[Direction::In as usize].load(Relaxed);
+            sum.packets_out += shard.packets[Direction::Out as usize].load(Relaxed);
             sum.flows += shard.flows.load(Relaxed);
         }
         sum.connect_failures += self.connect_failures.load(Relaxed);
     }
 
     fn restore(&self, earlier: &Counters) {
-        self.count_traffic(0, Way::In, earlier.packets_in, earlier.bytes_in);
-        self.count_traffic(0, Way::Out, earlier.packets_out, earlier.bytes_out);
+        self.count_traffic(0, Direction::In, earlier.packets_in, earlier.bytes_in);
+        self.count_traffic(0, Direction::Out, earlier.packets_out, earlier.bytes_out);
         self.shard(0).flows.fetch_add(earlier.flows, Relaxed);
         self.connect_failures.fetch_add(earlier.connect_failures, Relaxed);
     }
@@ -88,15 +88,15 @@ pub struct ServiceCounters {
     /// Flows open, with a backend or still without.
     pub live: AtomicU32,
     pub retries: AtomicU64,
-    refusals: [AtomicU64; Refusal::COUNT],
+    refusals: [AtomicU64; RefusalReason::COUNT],
     latency: [AtomicU64; Latency::BOUNDS.len() + 1],
     latency_nanos: AtomicU64,
-    roster: Mutex<Roster>,
+    roster: Mutex<BackendTotals>,
 }
 
 /// A service's backends, past and present. Workers never look here.
 #[derive(Default)]
-struct Roster {
+struct BackendTotals {
     backends: HashMap<(Name, SocketAddr), Arc<BackendCounters>>,
     /// The traffic of backends that are gone.
     retired: Counters,
@@ -113,7 +113,7 @@ pub struct SavedCounters {
 }
 
 impl ServiceCounters {
-    fn roster(&self) -> MutexGuard<'_, Roster> {
+    fn roster(&self) -> MutexGuard<'_, BackendTotals> {
         self.roster.lock().expect("nothing panics under this lock")
     }
 
@@ -140,14 +140,14 @@ impl ServiceCounters {
 
     /// Folds the backends that nothing refers to any more into the service's total.
     pub fn retire_unused(&self) {
-        let Roster { backends, retired } = &mut *self.roster();
+        let BackendTotals { backends, retired } = &mut *self.roster();
         for (_, gone) in backends.extract_if(|_, backend| Arc::get_mut(backend).is_some()) {
             gone.add_to(retired);
         }
     }
 
     /// The backends that have flows and are not among `listed`, each with its datagrams so far.
-    pub fn unlisted(&self, listed: &[Backend]) -> Vec<(SocketAddr, u64)> {
+    pub fn unlisted(&self, listed: &[BackendSnapshot]) -> Vec<(SocketAddr, u64)> {
         // Every listed backend has counters, so most services need no closer look.
         if self.roster().backends.len() == listed.len() {
             return Vec::new();
@@ -164,7 +164,7 @@ impl ServiceCounters {
         self.roster().backends.values().filter_map(unlisted).collect()
     }
 
-    pub fn count_refusals(&self, refusal: Refusal, count: u64) {
+    pub fn count_refusals(&self, refusal: RefusalReason, count: u64) {
         self.refusals[refusal as usize].fetch_add(count, Relaxed);
     }
 
@@ -185,7 +185,7 @@ impl ServiceCounters {
             BackendTraffic { name: backend.name.clone(), address: backend.address, counters }
         });
         let backends = backends.collect();
-        let refusals = Refusal::VARIANTS.iter().zip(&self.refusals);
+        let refusals = RefusalReason::VARIANTS.iter().zip(&self.refusals);
         let drops = refusals
             .map(|(reason, count)| (reason.to_string(), count.load(Relaxed)))
             .filter(|&(_, count)| count > 0);
@@ -221,7 +221,7 @@ impl ServiceCounters {
         for (name, address, counters) in &saved.backends {
             self.backend(name, *address, workers).restore(counters);
         }
-        for (reason, count) in Refusal::VARIANTS.iter().zip(&self.refusals) {
+        for (reason, count) in RefusalReason::VARIANTS.iter().zip(&self.refusals) {
             count.store(saved.refusals.get(*reason).copied().unwrap_or(0), Relaxed);
         }
         self.retries.store(saved.retries, Relaxed);

@@ -1,13 +1,12 @@
 //! What a TCP connection and a UDP session have in common: admission, dialling, counting, the end.
 
 use super::{
-    counters::Way,
-    listener::Endpoint,
-    route::{Lease, Route, Service},
+    counters::Direction,
+    route::{Chooser, Lease, ProxiedService},
     worker::Worker,
 };
 use crate::{
-    config::{self, Name, Protocol},
+    config::{self, Listener, Name, Protocol},
     net::{self, Shortage},
 };
 use serde::{Deserialize, Serialize};
@@ -21,14 +20,10 @@ use std::{
 };
 use strum::{EnumCount, IntoStaticStr, VariantNames};
 
-/// Each UDP session holds a descriptor and a source port, and costs its sender one datagram, so
-/// there is always a limit.
-const DEFAULT_SESSION_LIMIT: u32 = 16_384;
-
 /// Why a flow was not served, or a datagram not passed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "snake_case")]
-pub enum Refusal {
+pub enum RefusalReason {
     NotAllowed,
     BadProxyHeader,
     ServiceFull,
@@ -41,7 +36,7 @@ pub enum Refusal {
     SendFailed,
 }
 
-impl Refusal {
+impl RefusalReason {
     /// The refusal for the shortage that `error` tells of, if any.
     pub fn shortage(error: &io::Error) -> Option<Self> {
         Some(match Shortage::of(error)? {
@@ -65,7 +60,7 @@ pub enum End {
     Shutdown,
     /// It goes on in another process, or on another worker.
     HandedOver,
-    Refused(Refusal),
+    Refused(RefusalReason),
 }
 
 impl End {
@@ -78,8 +73,8 @@ impl End {
 }
 
 /// One flow. It counts among its service's live flows until it is dropped.
-pub struct Flow {
-    pub service: Arc<Service>,
+pub struct ProxyFlow {
+    pub service: Arc<ProxiedService>,
     pub protocol: Protocol,
     /// The real client, where a PROXY header names one.
     pub client: SocketAddr,
@@ -90,7 +85,7 @@ pub struct Flow {
     /// When something last happened.
     pub active: Instant,
     pub idle_timeout: Duration,
-    /// By [`Way`].
+    /// By [`Direction`].
     pub bytes: [u64; 2],
     pub retries: u32,
 }
@@ -109,16 +104,8 @@ pub struct SavedFlow {
     retries: u32,
 }
 
-/// The most flows that a service may have at once.
-pub fn flow_limit(config: &config::Service) -> u32 {
-    config.proxy.max_connections.unwrap_or(match config.protocol {
-        Protocol::Tcp => u32::MAX,
-        Protocol::Udp => DEFAULT_SESSION_LIMIT,
-    })
-}
-
 /// The service at each endpoint.
-pub type Owners = HashMap<Endpoint, Arc<Service>>;
+pub type ServiceByListener = HashMap<Listener, Arc<ProxiedService>>;
 
 /// `address` with an IPv4 client of a dual-stack listener shown as IPv4.
 pub fn canonical(mut address: SocketAddr) -> SocketAddr {
@@ -126,19 +113,20 @@ pub fn canonical(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
-impl Flow {
+impl ProxyFlow {
     /// A new flow, and whether its service has room for it.
     pub fn begin(
-        service: &Arc<Service>,
-        config: &config::Service,
+        service: &Arc<ProxiedService>,
+        route: &Chooser,
         client: SocketAddr,
         local: SocketAddr,
-    ) -> (Self, Result<(), Refusal>) {
+    ) -> (Self, Result<(), RefusalReason>) {
+        let config = route.config();
         let others = service.counters.live.fetch_add(1, Relaxed);
         let now = Instant::now();
         let flow = Self {
             service: service.clone(),
-            protocol: config.protocol,
+            protocol: config.listener.protocol,
             client: canonical(client),
             local: canonical(local),
             backend: None,
@@ -148,11 +136,11 @@ impl Flow {
             bytes: [0; 2],
             retries: 0,
         };
-        (flow, if others < flow_limit(config) { Ok(()) } else { Err(Refusal::ServiceFull) })
+        (flow, if others < route.flow_limit() { Ok(()) } else { Err(RefusalReason::ServiceFull) })
     }
 
-    pub fn check_allowed(&self, config: &config::Service) -> Result<(), Refusal> {
-        if config.allows(self.client.ip()) { Ok(()) } else { Err(Refusal::NotAllowed) }
+    pub fn check_allowed(&self, config: &config::ServiceConfig) -> Result<(), RefusalReason> {
+        if config.allows(self.client.ip()) { Ok(()) } else { Err(RefusalReason::NotAllowed) }
     }
 
     /// Starts a connect to the best backend not yet `tried`, going on to the next while connects
@@ -160,12 +148,12 @@ impl Flow {
     pub fn dial(
         &mut self,
         worker: &Worker,
-        route: &Route,
+        route: &Chooser,
         tried: &mut Vec<SocketAddr>,
         set_up: impl Fn(&Socket) -> io::Result<()>,
-    ) -> Result<Socket, Refusal> {
-        let mut failure = Refusal::ConnectFailed;
-        while tried.len() <= route.config().proxy.retries as usize {
+    ) -> Result<Socket, RefusalReason> {
+        let mut failure = RefusalReason::ConnectFailed;
+        while tried.len() <= route.options.retries as usize {
             let backend = match route.choose(self, tried) {
                 Ok(backend) => self.backend.insert(backend).address,
                 Err(refusal) if tried.is_empty() => return Err(refusal),
@@ -179,11 +167,11 @@ impl Flow {
                 Ok(socket) => return Ok(socket),
                 Err(error) => error,
             };
-            failure = Refusal::shortage(&error).unwrap_or(Refusal::ConnectFailed);
+            failure = RefusalReason::shortage(&error).unwrap_or(RefusalReason::ConnectFailed);
             match failure {
-                Refusal::ConnectFailed => self.blame_backend(worker),
+                RefusalReason::ConnectFailed => self.blame_backend(worker),
                 // TCP source ports are counted for each destination.
-                Refusal::OutOfPorts if self.protocol == Protocol::Tcp => {}
+                RefusalReason::OutOfPorts if self.protocol == Protocol::Tcp => {}
                 _ => break,
             }
             tried.push(backend);
@@ -228,7 +216,7 @@ impl Flow {
         }
     }
 
-    pub fn count_traffic(&mut self, worker: &Worker, way: Way, packets: u64, bytes: u64) {
+    pub fn count_traffic(&mut self, worker: &Worker, way: Direction, packets: u64, bytes: u64) {
         self.bytes[way as usize] += bytes;
         if let Some(backend) = &self.backend {
             backend.count_traffic(worker.index, way, packets, bytes);
@@ -247,9 +235,9 @@ impl Flow {
     }
 
     /// Moves to the service that now listens where this flow came in, as after a change of name.
-    pub fn follow_listener(&mut self, owners: &Owners, workers: usize) {
+    pub fn follow_listener(&mut self, owners: &ServiceByListener, workers: usize) {
         let owners =
-            || Endpoint::covering(self.protocol, self.local).filter_map(|at| owners.get(&at));
+            || Listener::covering(self.protocol, self.local).filter_map(|at| owners.get(&at));
         let stays = owners().any(|owner| Arc::ptr_eq(owner, &self.service));
         let Some(service) = owners().next().filter(|_| !stays) else { return };
         service.counters.live.fetch_add(1, Relaxed);
@@ -284,7 +272,12 @@ impl Flow {
         }
     }
 
-    pub fn restore(saved: SavedFlow, protocol: Protocol, service: Arc<Service>, of: usize) -> Self {
+    pub fn restore(
+        saved: SavedFlow,
+        protocol: Protocol,
+        service: Arc<ProxiedService>,
+        of: usize,
+    ) -> Self {
         service.counters.live.fetch_add(1, Relaxed);
         let backend = saved.backend.map(|(name, at)| service.counters.backend(&name, at, of));
         let now = Instant::now();
@@ -303,7 +296,7 @@ impl Flow {
     }
 }
 
-impl Drop for Flow {
+impl Drop for ProxyFlow {
     fn drop(&mut self) {
         self.service.counters.live.fetch_sub(1, Relaxed);
     }

@@ -4,16 +4,15 @@
 //! here changes the giver's flows: if the taker fails, the giver thaws and goes on.
 
 use super::{
-    Listener, Proxy,
+    BoundListener, Proxy,
     counters::SavedCounters,
-    flow::{End, Flow, SavedFlow},
-    listener::Endpoint,
+    flow::{End, ProxyFlow, SavedFlow},
     tcp::{Connection, Connections, SavedConnection},
     udp::{SavedSession, watch_session},
     worker::Worker,
 };
 use crate::{
-    config::{Name, Protocol},
+    config::{Listener, Name, Protocol},
     plane::DataPlane,
     upgrade::{Channel, Parcel},
 };
@@ -49,7 +48,7 @@ impl Proxy {
     /// Shares the listeners, and goes on serving them.
     pub fn give_listeners(&self, channel: &Channel) -> io::Result<()> {
         let (mut saved, mut sockets) = (Vec::new(), Vec::new());
-        for (&Endpoint { protocol, address }, listener) in &self.state().listeners {
+        for (&Listener { protocol, address }, listener) in &self.state().listeners {
             let tcp = protocol == Protocol::Tcp;
             saved.push(SavedListener { tcp, address, sockets: listener.sockets.len() });
             sockets.extend(listener.sockets.iter().cloned());
@@ -67,8 +66,8 @@ impl Proxy {
         for SavedListener { tcp, address, sockets: count } in value {
             let protocol = if tcp { Protocol::Tcp } else { Protocol::Udp };
             let listener =
-                Listener { sockets: sockets.by_ref().take(count).collect(), serving: None };
-            state.listeners.insert(Endpoint { protocol, address }, listener);
+                BoundListener { sockets: sockets.by_ref().take(count).collect(), serving: None };
+            state.listeners.insert(Listener { protocol, address }, listener);
         }
         Ok(())
     }
@@ -92,7 +91,7 @@ impl Proxy {
         let (workers, owners) = (self.shared.workers, self.state().owners());
         let restore = |saved: SavedFlow, protocol| {
             let service = self.state().service(&saved.service);
-            let mut flow = Flow::restore(saved, protocol, service, workers);
+            let mut flow = ProxyFlow::restore(saved, protocol, service, workers);
             flow.follow_listener(&owners, workers);
             flow
         };
@@ -143,7 +142,7 @@ impl Proxy {
 
     /// Closes our copies of the sockets that were given away, since a socket that the taker closes
     /// stays open while we hold it.
-    pub fn let_go(&self) {
+    pub fn release_sockets(&self) {
         drop(self.last_traffic.set(self.traffic(None)));
         self.workers.each(|worker| worker.end_where(End::HandedOver, |_| true));
         self.stop();
@@ -155,7 +154,7 @@ impl Proxy {
         self.state().inheriting = false;
         self.workers.each(|worker| {
             worker.frozen.set(false);
-            worker.end_where(End::Evicted, Flow::is_evicted);
+            worker.end_where(End::Evicted, ProxyFlow::is_evicted);
         });
     }
 }

@@ -1,79 +1,55 @@
 //! Listening sockets: one for each worker, among which the kernel spreads the flows.
 
 use crate::{
-    config::{self, Protocol},
+    config::{Listener, Protocol, ProxyOptions},
     net, sys,
 };
 use anyhow::anyhow;
 use socket2::{Socket, TcpKeepalive};
-use std::{
-    io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
 /// What a UDP listener asks for, to ride out bursts. `net.core.rmem_max` caps it.
 const UDP_BUFFER: usize = 4 << 20;
 
-/// Where a service listens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Endpoint {
-    pub protocol: Protocol,
-    pub address: SocketAddr,
+/// Whether the kernel lets both be bound only if they agree to share their port.
+pub fn overlap(a: Listener, b: Listener) -> bool {
+    let same_address = a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified();
+    a.protocol == b.protocol && a.port() == b.port() && same_address
 }
 
-impl Endpoint {
-    pub fn of(service: &config::Service) -> Self {
-        Self { protocol: service.protocol, address: service.listen }
-    }
-
-    /// Those that could take traffic for `local`, the one that the kernel prefers first.
-    pub fn covering(protocol: Protocol, local: SocketAddr) -> impl Iterator<Item = Self> {
-        let v4 = local.is_ipv4().then(|| (Ipv4Addr::UNSPECIFIED, local.port()).into());
-        let addresses = [Some(local), v4, Some((Ipv6Addr::UNSPECIFIED, local.port()).into())];
-        addresses.into_iter().flatten().map(move |address| Self { protocol, address })
-    }
-
-    /// Whether the kernel lets both be bound only if they agree to share their port.
-    pub fn overlaps(self, other: Self) -> bool {
-        let (a, b) = (self.address, other.address);
-        let same_address = a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified();
-        self.protocol == other.protocol && a.port() == b.port() && same_address
-    }
-}
-
-/// Binds `count` sockets for `service`. Unless `port_is_ours` already, the first is bound alone,
+/// Binds `count` sockets for `listener`. Unless `port_is_ours` already, the first is bound alone,
 /// so that a second balancer gets an error and not a silent half of the traffic.
 pub fn bind(
-    service: &config::Service,
+    listener: Listener,
+    options: &ProxyOptions,
     count: usize,
     port_is_ours: bool,
 ) -> anyhow::Result<Vec<Arc<Socket>>> {
-    let sockets = (0..count).map(|index| open(service, port_is_ours || index > 0).map(Arc::new));
+    let sockets =
+        (0..count).map(|index| open(listener, options, port_is_ours || index > 0).map(Arc::new));
     sockets.collect::<io::Result<_>>().map_err(|error| {
-        let mend = match error.raw_os_error() {
+        let advice = match error.raw_os_error() {
             Some(libc::EADDRINUSE) => "; stop the program that holds it, or choose another port",
             Some(libc::EACCES) => "; ports below 1024 need root or CAP_NET_BIND_SERVICE",
             Some(libc::EADDRNOTAVAIL) => "; give this host the address, or set free_bind = true",
             Some(libc::EMFILE) => "; raise the limit on open files, or lower [proxy] threads",
             _ => "",
         };
-        anyhow!("service {:?} cannot listen on {}: {error}{mend}", service.name, service.listen)
+        anyhow!("cannot listen on {listener}: {error}{advice}")
     })
 }
 
-fn open(service: &config::Service, shared: bool) -> io::Result<Socket> {
-    let (address, tcp) = (service.listen, service.protocol == Protocol::Tcp);
-    let socket = net::socket(address, service.protocol)?;
+fn open(listener: Listener, options: &ProxyOptions, shared: bool) -> io::Result<Socket> {
+    let (address, tcp) = (listener.address, listener.protocol == Protocol::Tcp);
+    let socket = net::socket(address, listener.protocol)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
-    // The one option serves both families. An announced address comes after its listener.
-    socket.set_freebind_v4(service.proxy.free_bind || service.announce_address)?;
+    // The one option serves both families.
+    socket.set_freebind_v4(options.free_bind)?;
     if tcp {
         socket.set_reuse_address(true)?;
-        set_connection_options(&socket, service.proxy.keepalive)?;
+        set_connection_options(&socket, options.keepalive)?;
     } else {
         socket.set_recv_buffer_size(UDP_BUFFER)?;
         socket.set_send_buffer_size(UDP_BUFFER)?;
@@ -102,8 +78,8 @@ pub fn set_connection_options(socket: &Socket, keepalive: Option<Duration>) -> i
 }
 
 /// Brings a TCP listener's inherited options in line with a changed service.
-pub fn refresh(socket: &Socket, service: &config::Service) {
-    let refreshed = match service.proxy.keepalive {
+pub fn refresh(socket: &Socket, options: &ProxyOptions) {
+    let refreshed = match options.keepalive {
         None => socket.set_keepalive(false),
         keepalive => set_connection_options(socket, keepalive),
     };

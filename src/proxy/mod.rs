@@ -14,19 +14,18 @@ mod tcp;
 mod udp;
 mod worker;
 
-pub use flow::Refusal;
+pub use flow::RefusalReason;
 
 use crate::{
-    config::{self, Forward, Name, Protocol},
-    plane::{Commit, DataPlane, Feedback, RemovedBackend, Traffic},
+    config::{self, Listener, Name, Protocol, ProxyDuty},
+    plane::{Commit, DataPlane, Feedback, PlaneTraffic, RemovedBackend},
     snapshot::{self, Snapshot},
 };
 use access_log::AccessLog;
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use descriptors::Descriptors;
-use flow::{End, Flow, Owners, canonical};
-use listener::Endpoint;
-use route::{Route, Service};
+use flow::{End, ProxyFlow, ServiceByListener, canonical};
+use route::{Chooser, ProxiedService};
 use socket2::Socket;
 use std::{
     collections::{HashMap, HashSet},
@@ -34,57 +33,79 @@ use std::{
     net::SocketAddr,
     sync::{Arc, Mutex, MutexGuard, OnceLock, atomic::Ordering::Relaxed},
 };
-use worker::{Shared, Workers};
+use worker::{WorkerContext, Workers};
 
 /// The running proxy. Dropping it resets the connections that are left.
 pub struct Proxy {
-    shared: Arc<Shared>,
+    shared: Arc<WorkerContext>,
     workers: Workers,
-    state: Mutex<State>,
+    state: Mutex<ProxyState>,
     /// How things stood at a handover. Counting on would show the flows as ended.
-    last_traffic: OnceLock<Traffic>,
+    last_traffic: OnceLock<PlaneTraffic>,
 }
 
 #[derive(Default)]
-struct State {
+struct ProxyState {
     snapshot: Option<Arc<Snapshot>>,
     /// Those configured now, and removed ones that still have flows.
-    services: HashMap<Name, Arc<Service>>,
-    listeners: HashMap<Endpoint, Listener>,
+    services: HashMap<Name, Arc<ProxiedService>>,
+    listeners: HashMap<Listener, BoundListener>,
     /// The listeners are still another process's too, and this one may yet fail.
     inheriting: bool,
     stopped: bool,
 }
 
 #[derive(Default)]
-struct Listener {
+struct BoundListener {
     sockets: Vec<Arc<Socket>>,
     /// Whom the workers serve here. Until they do, clients wait in the kernel's queue.
     serving: Option<Name>,
 }
 
+/// A service that the proxy has to serve, and how.
+struct Assignment {
+    snapshot: Arc<snapshot::ServiceSnapshot>,
+    duty: ProxyDuty,
+}
+
+impl Assignment {
+    fn all(snapshot: &Snapshot) -> impl Iterator<Item = Self> {
+        snapshot.services.iter().filter_map(|service| {
+            Some(Self { duty: service.config.proxy_duty()?, snapshot: service.clone() })
+        })
+    }
+
+    fn listener(&self) -> Listener {
+        self.snapshot.config.listener
+    }
+}
+
 /// What the workers must do about a snapshot, beyond reading its routes.
 #[derive(Default)]
 struct Orders {
-    close: Vec<Endpoint>,
-    open: Vec<(Endpoint, Vec<Arc<Socket>>, Arc<Service>)>,
+    close: Vec<Listener>,
+    open: Vec<(Listener, Vec<Arc<Socket>>, Arc<ProxiedService>)>,
     evict: bool,
 }
 
-impl State {
-    fn service(&mut self, name: &Name) -> Arc<Service> {
-        self.services.entry(name.clone()).or_insert_with(|| Service::new(name.clone())).clone()
+impl ProxyState {
+    fn service(&mut self, name: &Name) -> Arc<ProxiedService> {
+        self.services
+            .entry(name.clone())
+            .or_insert_with(|| ProxiedService::new(name.clone()))
+            .clone()
     }
 
-    fn owners(&self) -> Owners {
-        let owner = |listener: &Listener| self.services.get(listener.serving.as_ref()?).cloned();
+    fn owners(&self) -> ServiceByListener {
+        let owner =
+            |listener: &BoundListener| self.services.get(listener.serving.as_ref()?).cloned();
         self.listeners.iter().filter_map(|(&at, listener)| Some((at, owner(listener)?))).collect()
     }
 }
 
 impl Proxy {
-    pub fn start(config: &config::Proxy, feedback: Feedback) -> anyhow::Result<Self> {
-        let shared = Arc::new(Shared {
+    pub fn start(config: &config::ProxySettings, feedback: Feedback) -> anyhow::Result<Self> {
+        let shared = Arc::new(WorkerContext {
             workers: config.threads,
             feedback,
             descriptors: Descriptors::claim().context("cannot raise the limit on open files")?,
@@ -96,19 +117,16 @@ impl Proxy {
         Ok(Self { shared, workers, state: Mutex::default(), last_traffic: OnceLock::new() })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, ProxyState> {
         self.state.lock().expect("nothing panics under this lock")
     }
 
     /// Binds the sockets that `services` need and that we do not have.
-    fn bind(
-        &self,
-        services: &[Arc<snapshot::Service>],
-    ) -> anyhow::Result<HashMap<Endpoint, Vec<Arc<Socket>>>> {
+    fn bind(&self, services: &[Assignment]) -> anyhow::Result<HashMap<Listener, Vec<Arc<Socket>>>> {
         let state = self.state();
         let mut bound = HashMap::new();
         for service in services.iter().filter(|_| !state.stopped) {
-            let endpoint = Endpoint::of(&service.config);
+            let endpoint = service.listener();
             let have = state.listeners.get(&endpoint).map_or(0, |listener| listener.sockets.len());
             // An upgrade to more threads adds sockets once it is certain, since a failure would
             // reset their queues. On a UDP port they would take clients away from their sessions.
@@ -116,26 +134,27 @@ impl Proxy {
             if have >= self.shared.workers || (have > 0 && fixed) {
                 continue;
             }
-            let ours = state.listeners.keys().chain(bound.keys()).any(|&e| endpoint.overlaps(e));
-            bound.insert(
-                endpoint,
-                listener::bind(&service.config, self.shared.workers - have, ours)?,
-            );
+            let ours =
+                state.listeners.keys().chain(bound.keys()).any(|&e| listener::overlap(endpoint, e));
+            let sockets =
+                listener::bind(endpoint, &service.duty.options, self.shared.workers - have, ours);
+            let name = &service.snapshot.config.name;
+            bound.insert(endpoint, sockets.map_err(|error| anyhow!("service {name:?} {error}"))?);
         }
         Ok(bound)
     }
 
-    /// Binds what `next` needs. Without `retry`, a NAT service that has no listener gets none.
+    /// Binds what `next` needs. An optional listener that is missing is tried only with `retry`.
     fn prepare_with(&self, next: &Arc<Snapshot>, retry: bool) -> anyhow::Result<Commit<'_>> {
-        let proxied = next.services.iter().filter(|one| one.config.forward == Forward::Proxy);
-        let mut services: Vec<_> = proxied.cloned().collect();
+        let (optional, mut services): (Vec<_>, Vec<_>) =
+            Assignment::all(next).partition(|service| service.duty.is_optional);
         let mut bound = self.bind(&services)?;
-        for service in next.services.iter().filter(|one| serves_local_clients(&one.config)) {
-            if (retry || self.is_bound(&service.config))
-                && let Ok(sockets) = self.bind(std::slice::from_ref(service))
+        for service in optional {
+            if (retry || self.is_bound(service.listener()))
+                && let Ok(sockets) = self.bind(std::slice::from_ref(&service))
             {
                 bound.extend(sockets);
-                services.push(service.clone());
+                services.push(service);
             }
         }
         let next = next.clone();
@@ -145,40 +164,40 @@ impl Proxy {
         }))
     }
 
-    fn is_bound(&self, service: &config::Service) -> bool {
-        self.state().listeners.contains_key(&Endpoint::of(service))
+    fn is_bound(&self, listener: Listener) -> bool {
+        self.state().listeners.contains_key(&listener)
     }
 
-    /// Tries again to listen for NAT services' local clients. The host may have gained the address
-    /// since the last try, or the port may have come free.
+    /// Tries again to bind the optional listeners that are missing. Since the last try, the host
+    /// may have gained the address, or the port may have become free.
     pub fn retry_listeners(&self) -> anyhow::Result<()> {
         let Some(snapshot) = self.state().snapshot.clone() else { return Ok(()) };
-        let mut configs = snapshot.services.iter().map(|service| &service.config);
-        match configs.any(|config| serves_local_clients(config) && !self.is_bound(config)) {
-            true => self.prepare_with(&snapshot, true)?(),
-            false => Ok(()),
+        let is_missing = |one: Assignment| one.duty.is_optional && !self.is_bound(one.listener());
+        if Assignment::all(&snapshot).any(is_missing) {
+            self.prepare_with(&snapshot, true)?()?;
         }
+        Ok(())
     }
 
     fn commit(
         &self,
-        services: &[Arc<snapshot::Service>],
-        mut bound: HashMap<Endpoint, Vec<Arc<Socket>>>,
+        services: &[Assignment],
+        mut bound: HashMap<Listener, Vec<Arc<Socket>>>,
     ) -> io::Result<()> {
         let mut orders = Orders::default();
         let mut state = self.state();
         let mut previous = std::mem::take(&mut state.listeners);
-        for snapshot in services {
-            let service = state.service(&snapshot.config.name);
-            let (route, reconfigured) = self.publish(&service, snapshot, &mut orders);
-            let endpoint = Endpoint::of(&snapshot.config);
+        for assignment in services {
+            let service = state.service(&assignment.snapshot.config.name);
+            let (route, reconfigured) = self.publish(&service, assignment, &mut orders);
+            let endpoint = assignment.listener();
             let mut listener = previous.remove(&endpoint).unwrap_or_default();
             let grown = bound.remove(&endpoint).map(|new| listener.sockets.extend(new)).is_some();
             if reconfigured && endpoint.protocol == Protocol::Tcp {
                 listener
                     .sockets
                     .iter()
-                    .for_each(|socket| listener::refresh(socket, route.config()));
+                    .for_each(|socket| listener::refresh(socket, &route.options));
             }
             // Inherited UDP sockets must be served at once, since their sessions come next.
             let has_sessions = state.inheriting && endpoint.protocol == Protocol::Udp;
@@ -193,7 +212,7 @@ impl Proxy {
             state.listeners.insert(endpoint, listener);
         }
         orders.close.extend(previous.into_keys());
-        let configured: HashSet<_> = services.iter().map(|service| &service.config.name).collect();
+        let configured: HashSet<_> = services.iter().map(|one| &one.snapshot.config.name).collect();
         (state.services)
             .retain(|name, service| configured.contains(name) || Arc::strong_count(service) > 1);
         drop(state);
@@ -203,15 +222,20 @@ impl Proxy {
     /// Makes `snapshot` the service's route, and says whether its config is another one.
     fn publish(
         &self,
-        service: &Service,
-        snapshot: &Arc<snapshot::Service>,
+        service: &ProxiedService,
+        Assignment { snapshot, duty }: &Assignment,
         orders: &mut Orders,
-    ) -> (Arc<Route>, bool) {
+    ) -> (Arc<Chooser>, bool) {
         let old = service.route.load_full();
         if let Some(old) = old.as_ref().filter(|old| Arc::ptr_eq(&old.snapshot, snapshot)) {
             return (old.clone(), false);
         }
-        let route = Arc::new(Route::new(snapshot.clone(), service, self.shared.workers));
+        let route = Arc::new(Chooser::new(
+            snapshot.clone(),
+            duty.options.clone(),
+            service,
+            self.shared.workers,
+        ));
         service.route.store(Some(route.clone()));
         let old = old.map(|old| old.snapshot.clone());
         service.counters.retire_unused();
@@ -236,33 +260,27 @@ impl Proxy {
                 .try_for_each(|(at, sockets, service)| worker.listen(*at, sockets, service));
             close.iter().for_each(|&at| worker.stop_listening(at));
             owners.iter().for_each(|owners| worker.follow_listeners(owners));
-            worker.end_where(End::Evicted, Flow::is_evicted);
+            worker.end_where(End::Evicted, ProxyFlow::is_evicted);
             opened
         });
         opened.into_iter().collect()
     }
 
     /// What the loads and limits of this moment would do with a new flow of the service `name`.
-    pub fn foresee(
+    pub fn predict(
         &self,
         name: &Name,
         client: SocketAddr,
         local: SocketAddr,
-    ) -> Option<Result<SocketAddr, Refusal>> {
+    ) -> Option<Result<SocketAddr, RefusalReason>> {
         let service = self.state().services.get(name)?.clone();
         let route = service.route.load_full()?;
-        Some(route.foresee(&service, canonical(client), canonical(local)))
+        Some(route.predict(&service, canonical(client), canonical(local)))
     }
 
-    fn services(&self) -> Vec<Arc<Service>> {
+    fn services(&self) -> Vec<Arc<ProxiedService>> {
         self.state().services.values().cloned().collect()
     }
-}
-
-/// Clients on this host never pass the packet path, so NAT has them proxied, if the address is the
-/// host's and the port is free.
-fn serves_local_clients(service: &config::Service) -> bool {
-    service.forward == Forward::Nat && service.listen.port() != 0
 }
 
 impl DataPlane for Proxy {
@@ -272,14 +290,14 @@ impl DataPlane for Proxy {
         self.prepare_with(next, is_reload)
     }
 
-    fn traffic(&self, only: Option<&str>) -> Traffic {
+    fn traffic(&self, only: Option<&str>) -> PlaneTraffic {
         let mut services = self.services();
         services.retain(|service| only.is_none_or(|name| name == &*service.name));
         let lost = self.shared.access_log.iter().map(|log| ("access_log_line".into(), log.lost()));
-        let traffic = Traffic {
+        let traffic = PlaneTraffic {
             services: services.iter().map(|service| service.counters.read(&service.name)).collect(),
             drops: lost.collect(),
-            ..Traffic::default()
+            ..PlaneTraffic::default()
         };
         self.last_traffic.get().cloned().unwrap_or(traffic)
     }

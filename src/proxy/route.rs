@@ -2,10 +2,10 @@
 
 use super::{
     counters::{BackendCounters, ServiceCounters},
-    flow::{Flow, Refusal, flow_limit},
+    flow::{ProxyFlow, RefusalReason},
 };
 use crate::{
-    config::{self, Algorithm, Name},
+    config::{self, Name, PoolAlgorithm, Protocol, ProxyOptions},
     snapshot,
 };
 use arc_swap::ArcSwapOption;
@@ -18,26 +18,31 @@ use std::{
     time::Instant,
 };
 
+/// Each UDP session holds a descriptor and a source port, and costs its sender one datagram, so
+/// there is always a limit.
+const DEFAULT_SESSION_LIMIT: u32 = 16_384;
+
 /// The least share of its flows that a backend takes as its slow start begins.
 const LEAST_WARMTH: f64 = 0.01;
 
 /// What lasts of a service through reloads, and after its removal for as long as it has flows.
-pub struct Service {
+pub struct ProxiedService {
     pub name: Name,
     pub counters: ServiceCounters,
     /// Empty only for flows that an upgrade brought from a service that is no longer configured.
-    pub route: ArcSwapOption<Route>,
+    pub route: ArcSwapOption<Chooser>,
 }
 
-impl Service {
+impl ProxiedService {
     pub fn new(name: Name) -> Arc<Self> {
         Arc::new(Self { name, counters: ServiceCounters::default(), route: None.into() })
     }
 }
 
 /// One snapshot of a service, joined to its backends' counters.
-pub struct Route {
-    pub snapshot: Arc<snapshot::Service>,
+pub struct Chooser {
+    pub snapshot: Arc<snapshot::ServiceSnapshot>,
+    pub options: ProxyOptions,
     /// In the order of the snapshot's backends.
     counters: Vec<Arc<BackendCounters>>,
     /// The backends that take new flows, by index.
@@ -52,13 +57,18 @@ struct Arrival<'a> {
     client: SocketAddr,
     local: SocketAddr,
     now: Instant,
-    service: &'a Service,
+    service: &'a ProxiedService,
     /// It is only supposed, so it is not among the service's live flows.
     uncounted: bool,
 }
 
-impl Route {
-    pub fn new(snapshot: Arc<snapshot::Service>, service: &Service, workers: usize) -> Self {
+impl Chooser {
+    pub fn new(
+        snapshot: Arc<snapshot::ServiceSnapshot>,
+        options: ProxyOptions,
+        service: &ProxiedService,
+        workers: usize,
+    ) -> Self {
         let backends = &snapshot.backends;
         let serving: Vec<_> = (0..backends.len()).filter(|&i| backends[i].serving).collect();
         let counters =
@@ -73,11 +83,20 @@ impl Route {
                 .unwrap_or(0),
             serving,
             snapshot,
+            options,
         }
     }
 
-    pub fn config(&self) -> &config::Service {
+    pub fn config(&self) -> &config::ServiceConfig {
         &self.snapshot.config
+    }
+
+    /// The most flows that the service may have at once.
+    pub fn flow_limit(&self) -> u32 {
+        self.options.max_connections.unwrap_or(match self.config().listener.protocol {
+            Protocol::Tcp => u32::MAX,
+            Protocol::Udp => DEFAULT_SESSION_LIMIT,
+        })
     }
 
     /// Flows should wait, since the first checks will say in a moment who can take them.
@@ -86,7 +105,7 @@ impl Route {
     }
 
     /// Takes a place for `flow` on the best backend that is not among `tried`.
-    pub fn choose(&self, flow: &Flow, tried: &[SocketAddr]) -> Result<Lease, Refusal> {
+    pub fn choose(&self, flow: &ProxyFlow, tried: &[SocketAddr]) -> Result<Lease, RefusalReason> {
         let (client, local, now) = (flow.client, flow.local, flow.active);
         let arrival = Arrival { client, local, now, service: &flow.service, uncounted: false };
         let take = |index: usize, limit| {
@@ -97,14 +116,14 @@ impl Route {
     }
 
     /// The backend that a new flow would get at this moment. It takes no place.
-    pub fn foresee(
+    pub fn predict(
         &self,
-        service: &Service,
+        service: &ProxiedService,
         client: SocketAddr,
         local: SocketAddr,
-    ) -> Result<SocketAddr, Refusal> {
-        if service.counters.live.load(Relaxed) >= flow_limit(self.config()) {
-            return Err(Refusal::ServiceFull);
+    ) -> Result<SocketAddr, RefusalReason> {
+        if service.counters.live.load(Relaxed) >= self.flow_limit() {
+            return Err(RefusalReason::ServiceFull);
         }
         let arrival = Arrival { client, local, now: Instant::now(), service, uncounted: true };
         let has_room = |index: usize, limit| self.counters[index].live.load(Relaxed) < limit;
@@ -118,17 +137,17 @@ impl Route {
         flow: &Arrival,
         tried: &[SocketAddr],
         take: impl Fn(usize, u32) -> bool,
-    ) -> Result<usize, Refusal> {
+    ) -> Result<usize, RefusalReason> {
         if self.serving.is_empty() {
-            return Err(Refusal::NoBackend);
+            return Err(RefusalReason::NoBackend);
         }
         let untried = |&index: &usize| !tried.contains(&self.snapshot.backends[index].address);
         let take = |index, bound| take(index, self.limit(index).min(bound));
-        let index = match self.config().algorithm {
-            Algorithm::LeastConnections => self.least_loaded(flow, untried, take),
+        let index = match self.config().pool.algorithm {
+            PoolAlgorithm::LeastConnections => self.least_loaded(flow, untried, take),
             _ => self.first_with_room(flow, untried, take),
         };
-        index.ok_or(Refusal::BackendsFull)
+        index.ok_or(RefusalReason::BackendsFull)
     }
 
     /// The flow's own backend, else the next along its walk. Slow start and the load bound are
@@ -179,7 +198,7 @@ impl Route {
 
     /// The most flows that bounded loads let a backend hold, counting this one.
     fn load_bound(&self, index: usize, flow: &Arrival) -> u32 {
-        self.config().proxy.load_bound.map_or(u32::MAX, |factor| {
+        self.options.load_bound.map_or(u32::MAX, |factor| {
             let flows =
                 u64::from(flow.service.counters.live.load(Relaxed)) + u64::from(flow.uncounted);
             let weight = self.snapshot.backends[index].weight;
@@ -189,7 +208,7 @@ impl Route {
 
     /// How far a backend is through its slow start, up to 1.
     fn warmth(&self, index: usize, now: Instant) -> f64 {
-        match (self.config().proxy.slow_start, self.snapshot.backends[index].serving_since) {
+        match (self.options.slow_start, self.snapshot.backends[index].serving_since) {
             (Some(ramp), Some(since)) => {
                 now.duration_since(since).div_duration_f64(ramp).clamp(LEAST_WARMTH, 1.0)
             }
@@ -205,7 +224,12 @@ impl Route {
     }
 
     fn hash(&self, flow: &Arrival) -> u64 {
-        flow_hash(self.config().hash_on, self.config().protocol, flow.client, flow.local)
+        flow_hash(
+            self.config().pool.hash_on,
+            self.config().listener.protocol,
+            flow.client,
+            flow.local,
+        )
     }
 }
 

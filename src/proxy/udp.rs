@@ -7,9 +7,9 @@ mod strays;
 pub use strays::Strays;
 
 use super::{
-    counters::Way,
-    flow::{End, Flow, Refusal, SavedFlow},
-    route::Service,
+    counters::Direction,
+    flow::{End, ProxyFlow, RefusalReason, SavedFlow},
+    route::ProxiedService,
     worker::Worker,
 };
 use crate::sys::{
@@ -39,32 +39,32 @@ use tokio::{
 
 /// A session's identity, with addresses as the listening socket gives them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-struct Key {
+struct SessionKey {
     client: SocketAddr,
     /// On a wildcard address, the one that the client used, and that replies must come from.
     local: Option<IpAddr>,
 }
 
 /// One listening socket and its sessions. The kernel always brings a client to the same socket.
-pub struct Relay {
+pub struct UdpRelay {
     socket: Watched<Arc<Socket>>,
     pub address: SocketAddr,
-    pub service: RefCell<Arc<Service>>,
-    sessions: RefCell<HashMap<Key, Rc<Session>>>,
+    pub service: RefCell<Arc<ProxiedService>>,
+    sessions: RefCell<HashMap<SessionKey, Rc<UdpSession>>>,
 }
 
-pub struct Session {
+pub struct UdpSession {
     socket: Watched<Arc<Socket>>,
-    flow: RefCell<Flow>,
+    flow: RefCell<ProxyFlow>,
     state: Cell<SessionState>,
     /// Held weakly, so that its socket closes the moment that it stops listening.
-    relay: RefCell<Weak<Relay>>,
+    relay: RefCell<Weak<UdpRelay>>,
     task: OnceCell<AbortHandle>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct SessionState {
-    key: Key,
+    key: SessionKey,
     /// The replies that each request earns, if the session is to end when they are all in.
     replies: Option<u32>,
     owed: u64,
@@ -86,8 +86,12 @@ pub fn watch_session(socket: Socket) -> io::Result<Watched<Arc<Socket>>> {
     watch_shared(socket.into())
 }
 
-impl Relay {
-    pub fn new(socket: Watched<Arc<Socket>>, address: SocketAddr, service: Arc<Service>) -> Self {
+impl UdpRelay {
+    pub fn new(
+        socket: Watched<Arc<Socket>>,
+        address: SocketAddr,
+        service: Arc<ProxiedService>,
+    ) -> Self {
         Self { socket, address, service: service.into(), sessions: RefCell::default() }
     }
 
@@ -106,7 +110,8 @@ impl Relay {
     fn forward_requests(self: &Rc<Self>, worker: &Rc<Worker>) -> io::Result<usize> {
         let batch = &mut *worker.batch.borrow_mut();
         let count = batch.receive(self.socket.get_ref())?;
-        let key = |index| Key { client: batch.sender(index), local: batch.destination(index) };
+        let key =
+            |index| SessionKey { client: batch.sender(index), local: batch.destination(index) };
         let mut arrivals: Vec<_> = (0..count).map(|index| (key(index), index)).collect();
         arrivals.sort_unstable();
         let now = Instant::now();
@@ -124,7 +129,7 @@ impl Relay {
     }
 
     /// The client's session, opened now if need be. `None` if it is refused.
-    fn session(self: &Rc<Self>, worker: &Rc<Worker>, key: Key) -> Option<Rc<Session>> {
+    fn session(self: &Rc<Self>, worker: &Rc<Worker>, key: SessionKey) -> Option<Rc<UdpSession>> {
         if let Some(session) = self.sessions.borrow().get(&key) {
             return Some(session.clone());
         }
@@ -134,25 +139,24 @@ impl Relay {
         if let Some(session) = self.claim(worker, key.client, local) {
             return Some(session);
         }
-        let (mut flow, room) = Flow::begin(&service, route.config(), key.client, local);
+        let (mut flow, room) = ProxyFlow::begin(&service, &route, key.client, local);
         let dialled = (flow.check_allowed(route.config()).and(room))
             .and_then(|()| flow.dial(worker, &route, &mut Vec::new(), |_| Ok(())))
-            .and_then(|socket| watch_session(socket).or(Err(Refusal::OutOfMemory)));
+            .and_then(|socket| watch_session(socket).or(Err(RefusalReason::OutOfMemory)));
         let socket = dialled.map_err(|refusal| flow.record(worker, End::Refused(refusal))).ok()?;
         flow.count_begun(worker);
-        let state =
-            SessionState { key, replies: route.config().proxy.replies, owed: 0, on_offer: false };
+        let state = SessionState { key, replies: route.options.replies, owed: 0, on_offer: false };
         Some(self.insert(worker, flow, state, socket))
     }
 
     pub fn insert(
         self: &Rc<Self>,
         worker: &Rc<Worker>,
-        flow: Flow,
+        flow: ProxyFlow,
         state: SessionState,
         socket: Watched<Arc<Socket>>,
-    ) -> Rc<Session> {
-        let session = Rc::new(Session {
+    ) -> Rc<UdpSession> {
+        let session = Rc::new(UdpSession {
             socket,
             flow: flow.into(),
             state: state.into(),
@@ -165,7 +169,7 @@ impl Relay {
         session
     }
 
-    fn end(&self, worker: &Worker, session: &Session, end: End) {
+    fn end(&self, worker: &Worker, session: &UdpSession, end: End) {
         let key = session.state.get().key;
         if !self.sessions.borrow().get(&key).is_some_and(|own| ptr::eq(&**own, session)) {
             return;
@@ -176,19 +180,19 @@ impl Relay {
         session.flow.borrow().record(worker, end);
     }
 
-    pub fn sessions(&self) -> Vec<Rc<Session>> {
+    pub fn sessions(&self) -> Vec<Rc<UdpSession>> {
         self.sessions.borrow().values().cloned().collect()
     }
 
     /// Ends the sessions that `condition` picks. A client's next datagram opens a new one.
-    pub fn end_where(&self, worker: &Worker, end: End, condition: impl Fn(&Flow) -> bool) {
+    pub fn end_where(&self, worker: &Worker, end: End, condition: impl Fn(&ProxyFlow) -> bool) {
         for session in self.sessions().iter().filter(|session| condition(&session.flow.borrow())) {
             self.end(worker, session, end);
         }
     }
 }
 
-impl Session {
+impl UdpSession {
     pub fn socket(&self) -> &Socket {
         self.socket.get_ref()
     }
@@ -223,14 +227,14 @@ impl Session {
 
     fn send_requests(&self, worker: &Worker, payloads: &[&[u8]]) -> Result<(), End> {
         let send = |payloads: &[&[u8]]| datagrams::send(self.socket(), payloads, None, None);
-        if let Some(error) = self.pass_on(worker, Way::In, payloads, send) {
+        if let Some(error) = self.pass_on(worker, Direction::In, payloads, send) {
             self.judge(worker, &error)?;
         }
         self.owe(|owed, each| owed + each * payloads.len() as u64)
     }
 
     /// Passes on one batch, and returns whether more may be waiting.
-    fn return_replies(&self, worker: &Worker, relay: &Relay) -> Result<bool, End> {
+    fn return_replies(&self, worker: &Worker, relay: &UdpRelay) -> Result<bool, End> {
         let batch = &mut *worker.batch.borrow_mut();
         let count = match batch.receive(self.socket()) {
             Ok(count) => count,
@@ -238,8 +242,8 @@ impl Session {
             Err(error) => return self.judge(worker, &error).map(|()| true),
         };
         let payloads: [_; BATCH] = array::from_fn(|index| batch.payload(index));
-        let Key { client, local } = self.state.get().key;
-        self.pass_on(worker, Way::Out, &payloads[..count], |payloads| {
+        let SessionKey { client, local } = self.state.get().key;
+        self.pass_on(worker, Direction::Out, &payloads[..count], |payloads| {
             datagrams::send(relay.socket.get_ref(), payloads, Some(client), local)
         });
         let mut flow = self.flow.borrow_mut();
@@ -254,7 +258,7 @@ impl Session {
     fn pass_on(
         &self,
         worker: &Worker,
-        way: Way,
+        way: Direction,
         mut payloads: &[&[u8]],
         send: impl Fn(&[&[u8]]) -> io::Result<usize>,
     ) -> Option<io::Error> {
@@ -267,7 +271,7 @@ impl Session {
                     sent
                 }
                 Err(error) => {
-                    worker.refuse(&flow.service, Refusal::SendFailed, 1);
+                    worker.refuse(&flow.service, RefusalReason::SendFailed, 1);
                     failure = Some(error);
                     1
                 }
@@ -298,13 +302,13 @@ impl Session {
             // This host has lost its route, or the session's source address. The backend is not
             // to blame. Only if there is a route from another address is a new socket of any use.
             libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EINVAL => {
-                let end = End::Refused(Refusal::SendFailed);
+                let end = End::Refused(RefusalReason::SendFailed);
                 return if self.has_stale_source() { Err(end) } else { Ok(()) };
             }
             _ => return Ok(()),
         };
         self.flow.borrow().blame_backend(worker);
-        if ends { Err(End::Refused(Refusal::ConnectFailed)) } else { Ok(()) }
+        if ends { Err(End::Refused(RefusalReason::ConnectFailed)) } else { Ok(()) }
     }
 
     /// Updates the replies owed, given those and the number for each request. At none, it is over.

@@ -4,12 +4,15 @@
 use super::{
     access_log::AccessLog,
     descriptors::Descriptors,
-    flow::{End, Flow, Owners, Refusal},
-    listener::Endpoint,
-    route::Service,
+    flow::{End, ProxyFlow, RefusalReason, ServiceByListener},
+    route::ProxiedService,
     tcp, udp,
 };
-use crate::{config::Protocol, plane::Feedback, sys};
+use crate::{
+    config::{Listener, Protocol},
+    plane::Feedback,
+    sys,
+};
 use socket2::Socket;
 use std::{
     cell::{Cell, RefCell},
@@ -34,7 +37,7 @@ const BURST: u32 = 256;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What all workers have in common.
-pub struct Shared {
+pub struct WorkerContext {
     pub workers: usize,
     pub feedback: Feedback,
     pub descriptors: Descriptors,
@@ -45,25 +48,25 @@ pub struct Shared {
 
 pub struct Worker {
     pub index: usize,
-    pub shared: Arc<Shared>,
+    pub shared: Arc<WorkerContext>,
     pub connections: tcp::Connections,
     pub batch: RefCell<sys::datagrams::Batch>,
     /// While this is set the worker runs jobs and nothing else, so no byte moves.
     pub frozen: Cell<bool>,
     /// By endpoint, then by the socket's place among that endpoint's.
-    listeners: RefCell<HashMap<Endpoint, HashMap<usize, Listening>>>,
+    listeners: RefCell<HashMap<Listener, HashMap<usize, Listening>>>,
     /// Tasks that must be gone, with their sockets, before the current job counts as done.
     closing: RefCell<Vec<JoinHandle<()>>>,
 }
 
 struct Listening {
     task: JoinHandle<()>,
-    kind: Kind,
+    kind: ListenerKind,
 }
 
-enum Kind {
-    Tcp(Rc<tcp::Acceptor>),
-    Udp(Rc<udp::Relay>),
+enum ListenerKind {
+    Tcp(Rc<tcp::TcpAcceptor>),
+    Udp(Rc<udp::UdpRelay>),
 }
 
 impl Worker {
@@ -72,9 +75,9 @@ impl Worker {
     /// A socket that is served already only changes its service.
     pub fn listen(
         self: &Rc<Self>,
-        endpoint: Endpoint,
+        endpoint: Listener,
         sockets: &[Arc<Socket>],
-        service: &Arc<Service>,
+        service: &Arc<ProxiedService>,
     ) -> io::Result<()> {
         for (place, socket) in
             sockets.iter().enumerate().skip(self.index).step_by(self.shared.workers)
@@ -83,8 +86,8 @@ impl Worker {
                 self.listeners.borrow().get(&endpoint).and_then(|all| all.get(&place))
             {
                 match &served.kind {
-                    Kind::Tcp(acceptor) => acceptor.service.replace(service.clone()),
-                    Kind::Udp(relay) => relay.service.replace(service.clone()),
+                    ListenerKind::Tcp(acceptor) => acceptor.service.replace(service.clone()),
+                    ListenerKind::Udp(relay) => relay.service.replace(service.clone()),
                 };
                 continue;
             }
@@ -93,12 +96,12 @@ impl Worker {
             let (task, kind) = match endpoint.protocol {
                 Protocol::Tcp => {
                     let acceptor =
-                        Rc::new(tcp::Acceptor { socket, address, service: service.into() });
-                    (spawn_local(acceptor.clone().run(self.clone())), Kind::Tcp(acceptor))
+                        Rc::new(tcp::TcpAcceptor { socket, address, service: service.into() });
+                    (spawn_local(acceptor.clone().run(self.clone())), ListenerKind::Tcp(acceptor))
                 }
                 Protocol::Udp => {
-                    let relay = Rc::new(udp::Relay::new(socket, address, service));
-                    (spawn_local(relay.clone().run(self.clone())), Kind::Udp(relay))
+                    let relay = Rc::new(udp::UdpRelay::new(socket, address, service));
+                    (spawn_local(relay.clone().run(self.clone())), ListenerKind::Udp(relay))
                 }
             };
             let mut listeners = self.listeners.borrow_mut();
@@ -109,13 +112,13 @@ impl Worker {
 
     /// Stops serving an endpoint. Its TCP connections go on, the queued ones too. Its UDP sessions
     /// go on only if another listener has a socket for them to answer from.
-    pub fn stop_listening(self: &Rc<Self>, endpoint: Endpoint) {
+    pub fn stop_listening(self: &Rc<Self>, endpoint: Listener) {
         let sockets = self.listeners.borrow_mut().remove(&endpoint).unwrap_or_default();
         for (place, Listening { task, kind }) in sockets {
             match kind {
-                Kind::Tcp(_) if self.frozen.get() => {}
-                Kind::Tcp(acceptor) => acceptor.accept_queued(self),
-                Kind::Udp(relay) => relay.close(self, place),
+                ListenerKind::Tcp(_) if self.frozen.get() => {}
+                ListenerKind::Tcp(acceptor) => acceptor.accept_queued(self),
+                ListenerKind::Udp(relay) => relay.close(self, place),
             }
             task.abort();
             self.closing.borrow_mut().push(task);
@@ -123,36 +126,36 @@ impl Worker {
     }
 
     /// The UDP sockets served here, each with its place among its endpoint's.
-    pub fn relays(&self) -> Vec<(usize, Rc<udp::Relay>)> {
+    pub fn relays(&self) -> Vec<(usize, Rc<udp::UdpRelay>)> {
         let listeners = self.listeners.borrow();
         let relays = listeners.values().flatten().filter_map(|(&place, one)| match &one.kind {
-            Kind::Udp(relay) => Some((place, relay.clone())),
-            Kind::Tcp(_) => None,
+            ListenerKind::Udp(relay) => Some((place, relay.clone())),
+            ListenerKind::Tcp(_) => None,
         });
         relays.collect()
     }
 
     /// A socket of the UDP listener that takes datagrams for `local`: that at `place`, if it is here.
-    pub fn relay_for(&self, local: SocketAddr, place: usize) -> Option<Rc<udp::Relay>> {
+    pub fn relay_for(&self, local: SocketAddr, place: usize) -> Option<Rc<udp::UdpRelay>> {
         let listeners = self.listeners.borrow();
-        let sockets = Endpoint::covering(Protocol::Udp, local).find_map(|at| listeners.get(&at))?;
+        let sockets = Listener::covering(Protocol::Udp, local).find_map(|at| listeners.get(&at))?;
         match &sockets.get(&place).or_else(|| sockets.values().next())?.kind {
-            Kind::Udp(relay) => Some(relay.clone()),
-            Kind::Tcp(_) => None,
+            ListenerKind::Udp(relay) => Some(relay.clone()),
+            ListenerKind::Tcp(_) => None,
         }
     }
 
     /// Offers the sessions of UDP listeners that are about to close to all workers.
-    pub fn offer_sessions(self: &Rc<Self>, closing: &[Endpoint]) {
+    pub fn offer_sessions(self: &Rc<Self>, closing: &[Listener]) {
         for (_, relay) in self.relays() {
-            if closing.contains(&Endpoint { protocol: Protocol::Udp, address: relay.address }) {
+            if closing.contains(&Listener { protocol: Protocol::Udp, address: relay.address }) {
                 relay.sessions().iter().for_each(|session| session.offer(self));
             }
         }
     }
 
     /// Moves each flow to the service that listens where it came in.
-    pub fn follow_listeners(&self, owners: &Owners) {
+    pub fn follow_listeners(&self, owners: &ServiceByListener) {
         let workers = self.shared.workers;
         self.connections.with_all(|all| {
             all.into_iter().for_each(|connection| connection.flow.follow_listener(owners, workers));
@@ -161,7 +164,7 @@ impl Worker {
     }
 
     /// Ends the flows that `condition` picks. TCP connections are reset.
-    pub fn end_where(&self, end: End, condition: impl Fn(&Flow) -> bool) {
+    pub fn end_where(&self, end: End, condition: impl Fn(&ProxyFlow) -> bool) {
         self.connections.end_where(self, end, &condition);
         for (_, relay) in self.relays() {
             relay.end_where(self, end, &condition);
@@ -169,14 +172,14 @@ impl Worker {
     }
 
     /// Counts refusals, and warns now and then of those that the operator can mend.
-    pub fn refuse(&self, service: &Service, refusal: Refusal, count: u64) {
+    pub fn refuse(&self, service: &ProxiedService, refusal: RefusalReason, count: u64) {
         service.counters.count_refusals(refusal, count);
         let advice = match refusal {
-            Refusal::OutOfDescriptors => {
+            RefusalReason::OutOfDescriptors => {
                 "out of file descriptors: raise the hard limit (ulimit -n)"
             }
-            Refusal::OutOfPorts => "out of source ports: widen net.ipv4.ip_local_port_range",
-            Refusal::OutOfMemory => "the kernel is out of memory for sockets",
+            RefusalReason::OutOfPorts => "out of source ports: widen net.ipv4.ip_local_port_range",
+            RefusalReason::OutOfMemory => "the kernel is out of memory for sockets",
             _ => return,
         };
         let Ok(mut last) = self.shared.last_warning.try_lock() else { return };
@@ -218,7 +221,7 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn start(shared: &Arc<Shared>) -> io::Result<Self> {
+    pub fn start(shared: &Arc<WorkerContext>) -> io::Result<Self> {
         let mut workers = Self { mailboxes: Vec::new(), threads: Vec::new() };
         for index in 0..shared.workers {
             let (mailbox, jobs) = unbounded_channel();

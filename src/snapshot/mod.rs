@@ -1,12 +1,12 @@
 //! What the control plane publishes: services, backends and tables, immutable and all at once.
 
-mod shift;
+mod cache;
+mod moves;
 mod table;
-mod tables;
 
-pub use shift::Shift;
-pub use table::Table;
-pub use tables::{Selection, Tables};
+pub use cache::{TableCache, TableRequest};
+pub use moves::SlotMoves;
+pub use table::{LookupTable, TABLE_BUILDS};
 
 use crate::config::{self, Config, Name};
 use maglev_packet::flow_hash;
@@ -18,22 +18,22 @@ pub struct Snapshot {
     pub generation: u64,
     pub config: Arc<Config>,
     /// In the file's order. A service's `Arc` stays the same while nothing about it changes.
-    pub services: Vec<Arc<Service>>,
+    pub services: Vec<Arc<ServiceSnapshot>>,
 }
 
 impl Snapshot {
-    pub fn service(&self, name: &str) -> Option<&Arc<Service>> {
+    pub fn service(&self, name: &str) -> Option<&Arc<ServiceSnapshot>> {
         self.services.iter().find(|service| &*service.config.name == name)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Service {
-    pub config: Arc<config::Service>,
+pub struct ServiceSnapshot {
+    pub config: Arc<config::ServiceConfig>,
     /// Primaries by name, then backups by name. No two share a name or an address.
-    pub backends: Vec<Backend>,
+    pub backends: Vec<BackendSnapshot>,
     /// Where new flows go, or `None` if no backend takes them. Services with one pool share it.
-    pub table: Option<Arc<Table>>,
+    pub table: Option<Arc<LookupTable>>,
     /// The first lookups and checks are not all in, so tables adopted from an earlier run stay.
     pub starting: bool,
     /// Backends, current or removed, whose flows must end now: TCP is reset and UDP moves. Sorted.
@@ -44,15 +44,17 @@ pub struct Service {
     /// Slots that have changed backend, over all changes so far.
     pub slots_moved: u64,
     /// The latest change that moved any.
-    pub last_shift: Option<Arc<Shift>>,
+    pub last_moves: Option<Arc<SlotMoves>>,
 }
 
-impl Service {
+impl ServiceSnapshot {
     /// The hash that places a flow from `client` to the address `local`.
     pub fn hash(&self, client: SocketAddr, local: SocketAddr) -> u64 {
         let config = &self.config;
         let own = self.table.as_ref().and_then(|table| table.own_hash(client.ip()));
-        own.unwrap_or_else(|| flow_hash(config.hash_on, config.protocol, client, local))
+        own.unwrap_or_else(|| {
+            flow_hash(config.pool.hash_on, config.listener.protocol, client, local)
+        })
     }
 
     /// The index of the backend that the table gives this flow.
@@ -93,7 +95,7 @@ impl Service {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Backend {
+pub struct BackendSnapshot {
     pub name: Name,
     /// The port is 0 under a service on every port.
     pub address: SocketAddr,

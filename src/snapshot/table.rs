@@ -1,6 +1,6 @@
 //! A pool's placement, and the effective table that is left when only some of the pool serves.
 
-use crate::config::{self, Algorithm, Name};
+use crate::config::{Name, Pool, PoolAlgorithm};
 use either::Either;
 use maglev_hash::{Backends, Fill, Placement, Ring, TableSize};
 use std::{
@@ -11,9 +11,12 @@ use std::{
 };
 use xxhash_rust::xxh64::Xxh64;
 
+/// The metric for the time taken to build a table.
+pub const TABLE_BUILDS: &str = "maglev_table_build_duration_seconds";
+
 /// Everything that a pool's placement depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Recipe {
+pub(super) struct TableSpec {
     /// `None` is nginx's ring.
     fill: Option<Fill>,
     size: TableSize,
@@ -21,33 +24,30 @@ pub(super) struct Recipe {
     members: Vec<(Name, u32, SocketAddr)>,
 }
 
-impl Recipe {
-    pub fn new<'a>(
-        config: &config::Service,
-        members: impl Iterator<Item = &'a super::Backend>,
-    ) -> Self {
-        let fill = match config.algorithm {
+impl TableSpec {
+    pub fn new<'a>(pool: &Pool, members: impl Iterator<Item = &'a super::BackendSnapshot>) -> Self {
+        let fill = match pool.algorithm {
             // The table breaks least-connections' ties.
-            Algorithm::Maglev | Algorithm::LeastConnections => Some(Fill::Maglev),
-            Algorithm::Ring => Some(Fill::Ring { points: config.points }),
-            Algorithm::Rendezvous => Some(Fill::Rendezvous),
-            Algorithm::Modulo => Some(Fill::Modulo),
-            Algorithm::Nginx => None,
+            PoolAlgorithm::Maglev | PoolAlgorithm::LeastConnections => Some(Fill::Maglev),
+            PoolAlgorithm::Ring { points } => Some(Fill::Ring { points }),
+            PoolAlgorithm::Rendezvous => Some(Fill::Rendezvous),
+            PoolAlgorithm::Modulo => Some(Fill::Modulo),
+            PoolAlgorithm::Nginx => None,
         };
         let members = members.map(|b| (b.name.clone(), b.weight.max(1), b.address)).collect();
-        Self { fill, size: config.table_size, members }
+        Self { fill, size: pool.table_size, members }
     }
 }
 
 /// Where keys go while every member is available. Failures and drains leave it alone.
 #[derive(Debug)]
-pub(super) enum Pool {
+pub(super) enum BaseTable {
     Slots(maglev_hash::Table),
     Nginx(Ring, Vec<SocketAddr>),
 }
 
-impl Pool {
-    pub fn build(recipe: &Recipe) -> Self {
+impl BaseTable {
+    pub fn build(recipe: &TableSpec) -> Self {
         let start = Instant::now();
         let members = recipe.members.iter().map(|(name, weight, _)| (name, *weight));
         let pool = Backends::weighted(members).and_then(|backends| match recipe.fill {
@@ -58,14 +58,14 @@ impl Pool {
                 Ok(Self::Nginx(ring, addresses))
             }
         });
-        crate::metrics::table_built(start.elapsed());
+        metrics::histogram!(TABLE_BUILDS).record(start.elapsed());
         pool.expect("a service's backends are distinct, and have passed `can_hold`")
     }
 }
 
 /// One member of a pool, as a service sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Seat {
+pub(super) struct TableMember {
     /// Its index among the service's backends.
     pub backend: u16,
     pub serving: bool,
@@ -73,9 +73,9 @@ pub(super) struct Seat {
 
 /// Where a service's new flows go. Every index is into the service's backends.
 #[derive(Debug)]
-pub struct Table {
-    pool: Arc<Pool>,
-    seats: Vec<Seat>,
+pub struct LookupTable {
+    pool: Arc<BaseTable>,
+    seats: Vec<TableMember>,
     /// Absent when the pool's own slots are already right.
     slots: Option<Vec<u16>>,
     shares: Vec<f64>,
@@ -83,17 +83,17 @@ pub struct Table {
 }
 
 /// Equal tables are built once and shared, so identity is equality.
-impl PartialEq for Table {
+impl PartialEq for LookupTable {
     fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)
     }
 }
 
-impl Table {
+impl LookupTable {
     /// At least one of `seats` is serving.
-    pub(super) fn build(pool: Arc<Pool>, seats: Vec<Seat>) -> Self {
+    pub(super) fn build(pool: Arc<BaseTable>, seats: Vec<TableMember>) -> Self {
         let (slots, pool_shares, fingerprint) = match &*pool {
-            Pool::Slots(table) => {
+            BaseTable::Slots(table) => {
                 let all_serve = seats.iter().all(|seat| seat.serving);
                 let untouched = all_serve && (0..).zip(&seats).all(|(n, seat)| seat.backend == n);
                 let walked = if all_serve { None } else { table.effective(|i| seats[i].serving) };
@@ -102,7 +102,7 @@ impl Table {
                 let slots = (!untouched).then(|| owners.slots().iter().map(backend).collect());
                 (slots, owners.shares(), owners.fingerprint())
             }
-            Pool::Nginx(ring, addresses) => {
+            BaseTable::Nginx(ring, addresses) => {
                 let serving = ring.backends().iter().zip(&seats);
                 let weights: Vec<_> = serving
                     .map(|(member, seat)| member.weight() * u32::from(seat.serving))
@@ -126,8 +126,8 @@ impl Table {
     pub fn slots(&self) -> &[u16] {
         match (&self.slots, &*self.pool) {
             (Some(slots), _) => slots,
-            (None, Pool::Slots(table)) => table.owners().slots(),
-            (None, Pool::Nginx(..)) => &[],
+            (None, BaseTable::Slots(table)) => table.owners().slots(),
+            (None, BaseTable::Nginx(..)) => &[],
         }
     }
 
@@ -143,8 +143,8 @@ impl Table {
     /// The slot of a flow's hash, if the table has slots.
     pub fn slot(&self, hash: u64) -> Option<usize> {
         match &*self.pool {
-            Pool::Slots(table) => Some(table.owners().slot(hash)),
-            Pool::Nginx(..) => None,
+            BaseTable::Slots(table) => Some(table.owners().slot(hash)),
+            BaseTable::Nginx(..) => None,
         }
     }
 
@@ -161,17 +161,17 @@ impl Table {
         self.seats_along(hash).map(|seat| seat.backend.into())
     }
 
-    fn seats_along(&self, hash: u64) -> impl Iterator<Item = Seat> {
+    fn seats_along(&self, hash: u64) -> impl Iterator<Item = TableMember> {
         let members = match &*self.pool {
-            Pool::Slots(table) => Either::Left(table.walk(hash)),
-            Pool::Nginx(ring, _) => Either::Right(ring.walk(hash)),
+            BaseTable::Slots(table) => Either::Left(table.walk(hash)),
+            BaseTable::Nginx(ring, _) => Either::Right(ring.walk(hash)),
         };
         members.map(|member| self.seats[member])
     }
 
     /// nginx hashes the client's address as text, in place of the flow hash.
     pub(super) fn own_hash(&self, client: IpAddr) -> Option<u64> {
-        let Pool::Nginx(ring, _) = &*self.pool else { return None };
+        let BaseTable::Nginx(ring, _) = &*self.pool else { return None };
         let mut text = std::io::Cursor::new([0; 45]);
         write!(text, "{}", client.to_canonical()).expect("no address is longer");
         Some(ring.hash(&text.get_ref()[..text.position() as usize]))

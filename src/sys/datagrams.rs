@@ -26,7 +26,7 @@ union Address {
 /// One control message that names a local address.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Control {
+struct ControlBuffer {
     header: cmsghdr,
     info: Info,
 }
@@ -43,7 +43,7 @@ pub struct Batch {
     bytes: Vec<u8>,
     lens: [usize; BATCH],
     peers: [Address; BATCH],
-    controls: [Control; BATCH],
+    controls: [ControlBuffer; BATCH],
 }
 
 impl Batch {
@@ -67,7 +67,7 @@ impl Batch {
             header.msg_name = ptr::from_mut(peer).cast();
             header.msg_namelen = size_of::<Address>() as _;
             header.msg_control = ptr::from_mut(control).cast();
-            header.msg_controllen = size_of::<Control>() as _;
+            header.msg_controllen = size_of::<ControlBuffer>() as _;
         }
         // SAFETY: each header points to buffers of the stated sizes, which outlive the call.
         let count = checked(unsafe {
@@ -95,7 +95,7 @@ impl Batch {
 
     /// The address that the datagram came to, if the socket reports destinations.
     pub fn destination(&self, index: usize) -> Option<IpAddr> {
-        let Control { header, info } = &self.controls[index];
+        let ControlBuffer { header, info } = &self.controls[index];
         // SAFETY: as in `sender`.
         let (v4, v6) = unsafe { (info.v4, info.v6) };
         match (header.cmsg_len, header.cmsg_level, header.cmsg_type) {
@@ -137,9 +137,9 @@ pub fn send(
     checked(unsafe { libc::sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), count, 0) })
 }
 
-fn source(address: IpAddr) -> Control {
+fn source(address: IpAddr) -> ControlBuffer {
     // SAFETY: this is a C structure of integers, for which zero is valid.
-    let mut control: Control = unsafe { mem::zeroed() };
+    let mut control: ControlBuffer = unsafe { mem::zeroed() };
     let (level, kind, len) = match address {
         IpAddr::V4(ip) => {
             control.info.v4.ipi_spec_dst.s_addr = ip.to_bits().to_be();

@@ -16,7 +16,7 @@ pub fn return_freed_tables() {
 
 /// The bytes that are left under one limit.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Room {
+pub struct FreeMemory {
     pub free: u64,
     pub limit: &'static str,
 }
@@ -49,7 +49,7 @@ const HIERARCHIES: [Hierarchy; 2] = [
     },
 ];
 
-impl Room {
+impl FreeMemory {
     /// Under the tightest limit on this process.
     pub fn own() -> Option<Self> {
         let status = read("/proc/self/status");

@@ -1,7 +1,7 @@
 //! Starting, checking and stopping.
 
 use super::*;
-use maglev_lb::control::{Action, Command as Change};
+use maglev_lb::control::{Action, BackendCommand};
 use maglev_testkit::{Process, Signal, free_address, stdout_of};
 use std::fs;
 
@@ -31,7 +31,7 @@ fn one_command_runs_a_balancer_without_a_file() {
     assert_has(&client.reload().unwrap_err().to_string(), "without a file");
     assert_has(&refusal(&mut run(a.address.to_string())), "another balancer is running");
 
-    client.command(&Change::new(Action::Drain, "default", &a.address.to_string())).unwrap();
+    client.command(&BackendCommand::new(Action::Drain, "default", &a.address.to_string())).unwrap();
 
     process.signal(Signal::INT);
     assert!(process.wait().success() && !socket.exists());

@@ -112,7 +112,7 @@ impl Bench {
     }
 
     /// Publishes the first service as `change` leaves it.
-    pub fn alter(&mut self, change: impl FnOnce(&mut maglev_lb::snapshot::Service)) {
+    pub fn alter(&mut self, change: impl FnOnce(&mut maglev_lb::snapshot::ServiceSnapshot)) {
         let mut snapshot = Snapshot::clone(&self.snapshot());
         change(Arc::make_mut(&mut snapshot.services[0]));
         self.apply(&Arc::new(snapshot));

@@ -1,7 +1,7 @@
 //! The dashboard: its embedded files, and the one report that it polls.
 
 use super::{Status, explain::find};
-use crate::{config::Name, daemon::Handle, snapshot::Service};
+use crate::{config::Name, daemon::Handle, snapshot::ServiceSnapshot};
 use axum::{Router, http::header, routing::get};
 use serde::Serialize;
 
@@ -77,7 +77,7 @@ impl Overview {
 }
 
 impl Summary {
-    fn of(Service { config, backends, .. }: &Service) -> Self {
+    fn of(ServiceSnapshot { config, backends, .. }: &ServiceSnapshot) -> Self {
         Self {
             name: config.name.clone(),
             serving: backends.iter().filter(|backend| backend.serving).count(),
@@ -88,8 +88,8 @@ impl Summary {
 }
 
 impl Strip {
-    fn of(service: &Service) -> Self {
-        let shift = service.last_shift.as_ref().map(|shift| LastShift {
+    fn of(service: &ServiceSnapshot) -> Self {
+        let shift = service.last_moves.as_ref().map(|shift| LastShift {
             seconds_ago: shift.at.elapsed().as_secs(),
             before: shift.before.clone(),
             moved: shift.moved.clone(),

@@ -1,13 +1,16 @@
 use super::*;
 
-fn weigh(backend: &str, weight: u32) -> Command {
-    Command { weight: Some(weight), ..Command::new(Action::Weight, "web", backend) }
+fn weigh(backend: &str, weight: u32) -> BackendCommand {
+    BackendCommand { weight: Some(weight), ..BackendCommand::new(Action::Weight, "web", backend) }
 }
 
 #[test]
 fn commands_give_the_table_that_the_same_file_would() {
     let mut sim = Sim::new(&web(&[1, 2, 3], ""));
-    let add = Command { name: Some("4".into()), ..Command::new(Action::Add, "web", "10.0.0.4:80") };
+    let add = BackendCommand {
+        name: Some("4".into()),
+        ..BackendCommand::new(Action::Add, "web", "10.0.0.4:80")
+    };
     sim.try_command(&add).unwrap();
     sim.pass_first_checks();
     sim.command(Action::Remove, "10.0.0.1:80");
@@ -72,16 +75,19 @@ fn a_drain_follows_a_backend_that_the_file_renames() {
 #[test]
 fn a_command_that_cannot_be_carried_out_changes_nothing() {
     let mut sim = Sim::new(&web(&[1, 2], "table_size = 2\nforward = \"l2\""));
-    let command = |action, backend| Command::new(action, "web", backend);
+    let command = |action, backend| BackendCommand::new(action, "web", backend);
     for (command, expected) in [
-        (Command::new(Action::Drain, "mail", "1"), "no service is named \"mail\""),
+        (BackendCommand::new(Action::Drain, "mail", "1"), "no service is named \"mail\""),
         (command(Action::Drain, "7"), "has no backend \"7\""),
         (command(Action::Add, "10.0.0.1"), "already has backend \"1\""),
         (command(Action::Add, "10.0.0.3:81"), "cannot change the port"),
         (command(Action::Add, "10.0.0.3"), "too small for 3 backends"),
         (command(Action::Weight, "1"), "needs the new weight"),
         (weigh("1", u32::MAX), "from 0 to 1000000"),
-        (Command { weight: Some(1), ..command(Action::Drain, "1") }, "only `add` and `weight`"),
+        (
+            BackendCommand { weight: Some(1), ..command(Action::Drain, "1") },
+            "only `add` and `weight`",
+        ),
     ] {
         let error = sim.try_command(&command).unwrap_err();
         assert!(error.contains(expected), "{error}");

@@ -223,11 +223,11 @@ fn a_successor_starts_with_what_its_predecessor_knew() {
     old.command(Action::Drain, "3");
     old.connects(4, "-----");
     old.wait(9 * SECOND);
-    let memory = serde_json::to_string(&old.control.memory(old.now)).unwrap();
+    let memory = serde_json::to_string(&old.control.save(old.now)).unwrap();
 
     let overrides = Overrides::clone(old.control.overrides());
     let mut control = Control::new(Config::parse(&text).unwrap(), overrides, old.now).unwrap();
-    control.recall(serde_json::from_str(&memory).unwrap(), old.now);
+    control.restore(serde_json::from_str(&memory).unwrap(), old.now);
     let mut new = Sim { control, now: old.now };
     new.wait(Duration::ZERO);
     assert!(!new.web().starting);

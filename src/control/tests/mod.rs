@@ -1,9 +1,9 @@
-//! The control plane against a simulated clock, probes and name servers.
+//! The control plane against a simulated clock, probes and sources.
 
 mod commands;
 mod health;
-mod names;
 mod removed;
+mod sources;
 mod tables;
 
 use super::*;
@@ -66,7 +66,7 @@ impl Sim {
         self.now = end;
     }
 
-    fn report(&mut self, outcome: &Outcome, which: impl Fn(&Control, ProbeId, &Probe) -> bool) {
+    fn report(&mut self, outcome: &ProbeResult, which: impl Fn(&Control, ProbeId, &Probe) -> bool) {
         let probes = self.control.probes().filter(|(id, probe)| which(&self.control, *id, probe));
         for id in probes.map(|(id, _)| id).collect::<std::collections::HashSet<_>>() {
             self.control.probed(id, outcome.clone(), self.now);
@@ -75,8 +75,9 @@ impl Sim {
     }
 
     fn pass_first_checks(&mut self) {
-        let unknown = |c: &Control, id, _: &Probe| *c.probes.verdict(Some(id)) == Verdict::Unknown;
-        self.report(&Outcome::Passed, unknown);
+        let unknown =
+            |c: &Control, id, _: &Probe| *c.probes.verdict(Some(id)) == CheckStatus::Unknown;
+        self.report(&ProbeResult::Passed, unknown);
     }
 
     /// Reports results for backend `n`: `+` passes, `-` fails, `_` gets no answer, `~` is only
@@ -84,11 +85,11 @@ impl Sim {
     fn results(&mut self, n: u8, results: &str) {
         for result in results.chars() {
             let outcome = match result {
-                '+' => Outcome::Passed,
-                '-' => Outcome::Failed("refused".into()),
-                '_' => Outcome::Silent("no answer".into()),
-                '~' => Outcome::Presumed,
-                _ => Outcome::NotRun("no descriptors".into()),
+                '+' => ProbeResult::Passed,
+                '-' => ProbeResult::Failed("refused".into()),
+                '_' => ProbeResult::Silent("no answer".into()),
+                '~' => ProbeResult::Presumed,
+                _ => ProbeResult::NotRun("no descriptors".into()),
             };
             self.report(&outcome, |_, _, probe| probe.address.ip() == address(n).ip());
         }
@@ -103,7 +104,7 @@ impl Sim {
         self.wait(Duration::ZERO);
     }
 
-    fn try_command(&mut self, command: &Command) -> Result<(), String> {
+    fn try_command(&mut self, command: &BackendCommand) -> Result<(), String> {
         self.control = self.control.commanded(command, self.now)?.0;
         self.wait(Duration::ZERO);
         Ok(())
@@ -111,20 +112,23 @@ impl Sim {
 
     #[track_caller]
     fn command(&mut self, action: Action, backend: &str) {
-        self.try_command(&Command::new(action, "web", backend)).unwrap();
+        self.try_command(&BackendCommand::new(action, "web", backend)).unwrap();
     }
 
     /// Reports connects to backend `n`: `+` succeeds and `-` fails.
     fn connects(&mut self, n: u8, results: &str) {
         for result in results.chars() {
-            let connect =
-                Connect { service: "web".into(), backend: address(n), succeeded: result == '+' };
+            let connect = ConnectResult {
+                service: "web".into(),
+                backend: address(n),
+                succeeded: result == '+',
+            };
             self.control.connected(&connect, self.now);
         }
         self.wait(Duration::ZERO);
     }
 
-    fn web(&self) -> Arc<snapshot::Service> {
+    fn web(&self) -> Arc<snapshot::ServiceSnapshot> {
         self.control.snapshot().services[0].clone()
     }
 

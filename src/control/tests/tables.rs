@@ -28,7 +28,7 @@ fn a_newcomers_slots_move_once() {
     sim.pass_first_checks();
     assert_eq!(
         sim.web().slots_moved,
-        Shift::between(&before, &sim.web(), Instant::now()).slots_moved()
+        SlotMoves::between(&before, &sim.web(), Instant::now()).slots_moved()
     );
 }
 
@@ -80,7 +80,7 @@ fn a_flows_next_candidate_is_where_it_goes_when_its_backend_fails() {
         let mut sim = Sim::new(&web(&[1, 2, 3, 4], &format!("algorithm = \"{algorithm}\"")));
         let before = sim.web();
         sim.results(2, "---");
-        let (after, local) = (sim.web(), before.config.listen);
+        let (after, local) = (sim.web(), before.config.listener.address);
         for client in (0..500).map(client) {
             let expected: Vec<_> = before.candidates(client, local).filter(|&b| b != 1).collect();
             assert_eq!(expected.len(), 3);
@@ -97,7 +97,7 @@ fn a_plan_foretells_what_the_reload_moves() {
     let next = web(&[1, 2, 3, 4], "") + &service_file(2, &pool(&[1]), "");
     let plan = sim.control.plan(sim.reloaded(&next), sim.now);
     let changes: Vec<_> = plan.services.iter().map(|service| service.change).collect();
-    assert_eq!(changes, [Change::Changed, Change::Removed, Change::Added]);
+    assert_eq!(changes, [ServiceChange::Changed, ServiceChange::Removed, ServiceChange::Added]);
 
     let before = sim.web();
     sim.reload(&next);
@@ -106,7 +106,7 @@ fn a_plan_foretells_what_the_reload_moves() {
     assert!(!web.estimated);
     assert_eq!(
         (web.moved * 65537.0).round() as u64,
-        Shift::between(&before, &sim.web(), Instant::now()).slots_moved()
+        SlotMoves::between(&before, &sim.web(), Instant::now()).slots_moved()
     );
     assert_eq!(web.moves[0].to.as_deref(), Some("4"));
     assert_eq!((web.backends[3].before, web.backends[3].after), (None, Some(sim.web().share(3))));
@@ -163,7 +163,7 @@ proptest! {
                 Step::Results(n, results) => sim.results(n, results),
                 // A command about an absent backend is refused, and changes nothing.
                 Step::Command(action, n) => {
-                    drop(sim.try_command(&Command::new(action, "web", &n.to_string())));
+                    drop(sim.try_command(&BackendCommand::new(action, "web", &n.to_string())));
                 }
                 Step::Wait => sim.wait(SECOND),
             }
@@ -171,7 +171,7 @@ proptest! {
         }
         sim.reload(&web(&last, SMALL));
         for n in 1..=6u8 {
-            drop(sim.try_command(&Command::new(Action::Reset, "web", &n.to_string())));
+            drop(sim.try_command(&BackendCommand::new(Action::Reset, "web", &n.to_string())));
         }
         let mut sorted = last.clone();
         sorted.sort_unstable();

@@ -45,7 +45,7 @@ pub struct Engine {
     /// What the latest comparison with the host could not repair.
     pub faults: Vec<Fault>,
     pub errors: Errors,
-    config: config::Packet,
+    config: config::PacketSettings,
     steering: Arc<Steering>,
     capacity: Capacity,
     pins: Pins,
@@ -74,7 +74,10 @@ struct Wanted {
 
 fn announced(snapshot: &Snapshot) -> BTreeSet<IpAddr> {
     let configs = snapshot.services.iter().map(|service| &service.config);
-    configs.filter(|config| config.announce_address).map(|config| config.listen.ip()).collect()
+    configs
+        .filter(|config| config.forwarding.announces_address())
+        .map(|config| config.listener.ip())
+        .collect()
 }
 
 impl Engine {
@@ -117,7 +120,7 @@ impl Engine {
     }
 
     /// Whether `service` has flows here.
-    pub fn usage(&self, census: &Census, service: &affinity::Serving) -> affinity::Usage {
+    pub fn usage(&self, census: &Census, service: &affinity::FlowNeeds) -> affinity::Usage {
         self.store.usage(self.maps(), census, service)
     }
 
@@ -134,7 +137,7 @@ impl Engine {
             self.snapshot.services.iter().map(|s| Arc::as_ptr(&s.config)).collect();
         let changed = next.services.iter().filter(|s| !current.contains(&Arc::as_ptr(&s.config)));
         self.hops.forget_candidates();
-        for service in changed.map(|s| &s.config).filter(|config| config.forward.is_packet()) {
+        for service in changed.map(|s| &s.config).filter(|config| config.mode().is_packet()) {
             let routes = self.hops.survey(&self.netlink, &self.interfaces, service);
             if let Some(problem) = check::obstacles(service, &routes, &self.interfaces).first() {
                 bail!("service {:?}: {problem}", service.name);
@@ -206,7 +209,7 @@ impl Engine {
         let mut configs = snapshot.services.iter().map(|service| &service.config);
         Wanted {
             exits: self.hops.exits(self.exit()),
-            probes: configs.any(|c| c.forward.is_direct_return() && c.health.is_some()),
+            probes: configs.any(|c| c.mode().is_direct_return() && c.pool.health.is_some()),
             announced: announced(snapshot),
         }
     }
@@ -214,8 +217,8 @@ impl Engine {
     /// Lets checks find the way to each backend of direct return, removed ones included.
     fn steer(&self) {
         let ways = self.store.backends().filter_map(|(id, member, service)| {
-            let service = service.filter(|service| service.forward.is_direct_return())?;
-            let way = (service.forward, service.listen.ip(), member.address().ip());
+            let service = service.filter(|service| service.mode().is_direct_return())?;
+            let way = (service.mode(), service.listener.ip(), member.address().ip());
             member.forward().is_direct_return().then_some((way, id))
         });
         self.steering.set(Some((self.maps().clone(), ways.collect())));
@@ -224,7 +227,7 @@ impl Engine {
     /// Adds a peer's owners to a service's chains.
     pub fn learn(
         &mut self,
-        service: &config::Service,
+        service: &config::ServiceConfig,
         owners: &store::Owners,
     ) -> anyhow::Result<()> {
         self.store.learn(&self.programs.maps, service, owners)?;

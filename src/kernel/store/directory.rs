@@ -63,7 +63,8 @@ pub struct Addresses {
 
 /// What the host must still get at an announced address: whatever the config has it listen to.
 fn hosts_listeners(config: &Config, address: IpAddr) -> impl Iterator<Item = Listener> {
-    let services = config.services.iter().map(|service| (service.listen, service.protocol));
+    let services =
+        config.services.iter().map(|service| (service.listener.address, service.listener.protocol));
     let services = services.filter(move |(at, _)| at.ip() == address || at.ip().is_unspecified());
     let admin = config.admin.http.filter(|at| at.ip() == address).map(|at| (at, Protocol::Tcp));
     services.chain(admin).filter(|(at, _)| at.port() != 0).map(move |(at, protocol)| Listener {

@@ -2,9 +2,9 @@
 
 use super::space::Space;
 use crate::{
-    config::{self, Forward, HashOn},
+    config::{self, ForwardMode, HashOn},
     kernel::{Maps, maps},
-    snapshot::Service,
+    snapshot::ServiceSnapshot,
 };
 use maglev_packet::{
     Address,
@@ -59,7 +59,7 @@ impl Layout {
     }
 
     /// Finds rows for a service's `allow`, unless the list that is there will do.
-    pub fn place_allow(&mut self, maps: &Maps, space: &mut Space, config: &config::Service) {
+    pub fn place_allow(&mut self, maps: &Maps, space: &mut Space, config: &config::ServiceConfig) {
         self.settings.flags = self.settings.flags.with(Flags::ALLOW, config.allow.is_some());
         let (words, old) = (allow_words(config), self.extras.allow);
         let edges = words.len() as u32 / 2;
@@ -71,7 +71,7 @@ impl Layout {
         }
     }
 
-    pub fn write_allow(&self, maps: &Maps, config: &config::Service) {
+    pub fn write_allow(&self, maps: &Maps, config: &config::ServiceConfig) {
         maps::fill(maps.arena(allow_rows(self.extras.allow)), allow_words(config));
     }
 }
@@ -81,13 +81,14 @@ fn allow_rows(Allow { start, edges }: Allow) -> Range<u32> {
 }
 
 /// The edges of the allowed networks of the service's family.
-fn allow_words(config: &config::Service) -> Vec<u64> {
+fn allow_words(config: &config::ServiceConfig) -> Vec<u64> {
     let number = |ip: IpAddr| {
         let Address { high, low } = ip.into();
         u128::from(high) << 64 | u128::from(low)
     };
-    let networks = config.allow.iter().flat_map(config::Allow::networks);
-    let ours = networks.filter(|network| network.addr().is_ipv4() == config.listen.is_ipv4());
+    let networks = config.allow.iter().flat_map(config::AllowList::networks);
+    let ours =
+        networks.filter(|network| network.addr().is_ipv4() == config.listener.address.is_ipv4());
     let edges = ours.flat_map(|n| [Some(number(n.addr())), number(n.broadcast()).checked_add(1)]);
     edges.flatten().flat_map(|edge| [(edge >> 64) as u64, edge as u64]).collect()
 }
@@ -128,24 +129,26 @@ pub fn lay_out(
     maps: &Maps,
     space: &mut Space,
     old: &Settings,
-    service: &Service,
+    service: &ServiceSnapshot,
     ids: &[Id],
     inherits: bool,
 ) -> Settings {
     let config = &service.config;
-    let v4_sources = config.source_addresses.iter().filter(|source| source.is_ipv4()).count();
+    let v4_sources =
+        config.forwarding.source_addresses().iter().filter(|source| source.is_ipv4()).count();
     let mut new = Settings {
         flags: Flags::default()
             .with(Flags::TRACKING, config.uses_flow_table())
-            .with(Flags::HASH_ON_SOURCE, config.hash_on == HashOn::Source)
-            .with(Flags::NAT, config.forward == Forward::Nat)
-            .with(Flags::PRESERVE_CLIENT, config.preserve_client),
+            .with(Flags::HASH_ON_SOURCE, config.pool.hash_on == HashOn::Source)
+            .with(Flags::NAT, config.mode() == ForwardMode::Nat)
+            .with(Flags::PRESERVE_CLIENT, config.forwarding.preserves_client()),
         table: old.table,
         idle_timeout: config.idle_timeout.as_secs() as u32,
-        source_counts: [v4_sources, config.source_addresses.len() - v4_sources].map(|n| n as u16),
+        source_counts: [v4_sources, config.forwarding.source_addresses().len() - v4_sources]
+            .map(|n| n as u16),
         ..Settings::default()
     };
-    let size = config.table_size.get();
+    let size = config.pool.table_size.get();
     let [history_rows, source_rows, chain_rows] = rows(size, new.source_counts);
     let wanted =
         service.slots().iter().map(|&n| ids[usize::from(n)]).chain(std::iter::repeat(Id::NONE));
@@ -174,8 +177,8 @@ pub fn lay_out(
 }
 
 /// IPv4 first.
-pub fn source_addresses(config: &config::Service) -> Vec<Address> {
-    let mut sources = config.source_addresses.clone();
+pub fn source_addresses(config: &config::ServiceConfig) -> Vec<Address> {
+    let mut sources = config.forwarding.source_addresses().to_vec();
     sources.sort();
     sources.into_iter().map(Into::into).collect()
 }

@@ -21,7 +21,7 @@ use super::{Maps, census::Census, maps};
 use crate::{
     config,
     plane::Chains,
-    snapshot::{Service, Snapshot},
+    snapshot::{ServiceSnapshot, Snapshot},
 };
 use directory::Draft;
 use layout::{Layout, extents, histories, lay_out, mark_moves, same_slots, source_addresses};
@@ -41,7 +41,7 @@ use std::{collections::HashMap, ops::Range, sync::Arc};
 struct Installed {
     layout: Layout,
     /// What it was made from; nothing if it was adopted.
-    service: Option<Arc<Service>>,
+    service: Option<Arc<ServiceSnapshot>>,
     /// The id of each of that service's backends.
     ids: Arc<[Id]>,
     /// Its table is an earlier run's.
@@ -80,7 +80,7 @@ impl Staged {
         let waiting =
             self.services.values().filter(|installed| installed.layout.settings.table.size == 0);
         let rows = waiting.filter_map(|Installed { service, ids, .. }| {
-            let size = service.as_ref()?.config.table_size.get();
+            let size = service.as_ref()?.config.pool.table_size.get();
             Some(Table::new(size, ids.len(), |_| 0).extent().end)
         });
         rows.sum()
@@ -113,14 +113,14 @@ impl Store {
     ) -> anyhow::Result<Staged> {
         let (now, mut space, mut services) = (maps.now(), self.space.clone(), HashMap::new());
         for service in &snapshot.services {
-            let Some(mode) = roster::mode(service.config.forward) else { continue };
+            let Some(mode) = roster::mode(service.config.mode()) else { continue };
             let listener = roster::listener(&service.config);
             let old = self.services.get(&listener).cloned().unwrap_or_default();
             let mut new =
                 Installed { service: Some(service.clone()), inherits: false, ..old.clone() };
             let is_due = self.second_chances.get(&listener).is_some_and(|s| s.is_due(now));
             if is_due || !old.is_of(service) {
-                let enlist = |backend: &crate::snapshot::Backend| {
+                let enlist = |backend: &crate::snapshot::BackendSnapshot| {
                     let (address, port) = (backend.address.ip().into(), backend.address.port());
                     self.roster.enlist(
                         maps,
@@ -143,8 +143,12 @@ impl Store {
                 new.layout.place_allow(maps, &mut space, &service.config);
             }
             new.layout.keep_earlier(&old.layout.settings, now);
-            let own =
-                !service.config.source_addresses.iter().any(|source| local.all.contains(source));
+            let own = !service
+                .config
+                .forwarding
+                .source_addresses()
+                .iter()
+                .any(|source| local.all.contains(source));
             let own = own && new.layout.settings.sources != 0;
             new.layout.settings.flags = new.layout.settings.flags.with(Flags::OWN_SOURCES, own);
             services.insert(listener, new);
@@ -267,7 +271,7 @@ impl Store {
 
     /// Every backend that has an id, with its service's config if that is still served. Removed
     /// ones come first.
-    pub fn backends(&self) -> impl Iterator<Item = (Id, &Member, Option<&config::Service>)> {
+    pub fn backends(&self) -> impl Iterator<Item = (Id, &Member, Option<&config::ServiceConfig>)> {
         let members =
             |removed| self.roster.members().filter(move |(_, m)| m.retired.is_some() == removed);
         members(true).chain(members(false)).map(|(id, member)| {
@@ -280,10 +284,10 @@ impl Store {
 
 impl Installed {
     fn sources(&self) -> Option<&[std::net::IpAddr]> {
-        self.service.as_ref().map(|service| &service.config.source_addresses[..])
+        self.service.as_ref().map(|service| service.config.forwarding.source_addresses())
     }
 
-    fn is_of(&self, service: &Arc<Service>) -> bool {
+    fn is_of(&self, service: &Arc<ServiceSnapshot>) -> bool {
         self.service.as_ref().is_some_and(|own| Arc::ptr_eq(own, service))
     }
 }

@@ -1,10 +1,10 @@
 //! Which backend each id stands for, and when an id may be used again.
 
 use crate::{
-    config::{Forward, Keyword, Name},
+    config::{ForwardMode, Keyword, Name},
     kernel::{Maps, census::Census},
     plane::Counters,
-    snapshot::Service,
+    snapshot::ServiceSnapshot,
 };
 use anyhow::Context;
 use maglev_packet::{
@@ -38,9 +38,13 @@ impl Member {
         SocketAddr::new(self.identity.address.into(), self.identity.port)
     }
 
-    pub fn forward(&self) -> Forward {
-        let is_ours = |forward: &Forward| mode(*forward) == Some(self.identity.mode);
-        Forward::WORDS.iter().map(|&(_, forward)| forward).find(is_ours).expect("each has a mode")
+    pub fn forward(&self) -> ForwardMode {
+        let is_ours = |forward: &ForwardMode| mode(*forward) == Some(self.identity.mode);
+        ForwardMode::WORDS
+            .iter()
+            .map(|&(_, forward)| forward)
+            .find(is_ours)
+            .expect("each has a mode")
     }
 
     pub fn is_udp(&self) -> bool {
@@ -116,7 +120,7 @@ impl Roster {
         &mut self,
         maps: &Maps,
         listener: &Listener,
-        service: &Service,
+        service: &ServiceSnapshot,
         ids: &[Id],
         now: u32,
     ) {
@@ -219,8 +223,8 @@ fn all_ids() -> impl Iterator<Item = Id> {
     (Id::FIRST.0..Id::COUNT as u16).map(Id)
 }
 
-pub fn listener(service: &crate::config::Service) -> Listener {
-    listener_at(service.listen, service.protocol)
+pub fn listener(service: &crate::config::ServiceConfig) -> Listener {
+    listener_at(service.listener.address, service.listener.protocol)
 }
 
 pub fn listener_at(listen: SocketAddr, protocol: Protocol) -> Listener {
@@ -233,14 +237,14 @@ pub fn overlap(a: &Listener, b: &Listener) -> bool {
         && (a.port == b.port || a.port == 0 || b.port == 0)
 }
 
-pub fn mode(forward: Forward) -> Option<Mode> {
+pub fn mode(forward: ForwardMode) -> Option<Mode> {
     match forward {
-        Forward::Proxy => None,
-        Forward::Nat => Some(Mode::Nat),
-        Forward::L2 => Some(Mode::L2),
-        Forward::Ipip => Some(Mode::Ipip),
-        Forward::Gre => Some(Mode::Gre),
-        Forward::Gue => Some(Mode::Gue),
+        ForwardMode::Proxy => None,
+        ForwardMode::Nat => Some(Mode::Nat),
+        ForwardMode::L2 => Some(Mode::L2),
+        ForwardMode::Ipip => Some(Mode::Ipip),
+        ForwardMode::Gre => Some(Mode::Gre),
+        ForwardMode::Gue => Some(Mode::Gue),
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     kernel::{Maps, maps},
     plane::Chains,
-    snapshot::Service,
+    snapshot::ServiceSnapshot,
 };
 use maglev_packet::{
     backend::{Id, Keeps},
@@ -66,7 +66,7 @@ impl SecondChance {
         maps: &Maps,
         standings: &Standings,
         new: &Installed,
-        service: &Service,
+        service: &ServiceSnapshot,
         now: u32,
     ) {
         let standing = |id| standings.of(id);
@@ -101,7 +101,7 @@ impl SecondChance {
         new.layout.settings.table.write(table, &new.ids, &owners);
 
         let checks =
-            service.config.health.as_ref().map_or(Duration::ZERO, |health| health.interval);
+            service.config.pool.health.as_ref().map_or(Duration::ZERO, |health| health.interval);
         // The clock counts whole seconds, so one more makes sure of the wait.
         let end = now + (SKEW + checks).as_secs() as u32 + 1;
         let running = self.settles_at.filter(|_| wait == Wait::Running);
@@ -122,7 +122,12 @@ impl SecondChance {
 pub struct Standings(Vec<Standing>);
 
 impl Standings {
-    pub fn new(roster: &Roster, listener: &Listener, service: &Service, ids: &[Id]) -> Self {
+    pub fn new(
+        roster: &Roster,
+        listener: &Listener,
+        service: &ServiceSnapshot,
+        ids: &[Id],
+    ) -> Self {
         let mut all = vec![Standing::Gone; Id::COUNT as usize];
         let listed: HashMap<_, _> = ids.iter().zip(&service.backends).collect();
         for (id, member) in roster.of(listener) {

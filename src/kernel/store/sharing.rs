@@ -30,7 +30,7 @@ pub struct Owners {
 
 impl Store {
     /// What a service with second chance remembers, once it has a table of its own.
-    pub fn owners(&self, maps: &Maps, service: &config::Service) -> Option<Owners> {
+    pub fn owners(&self, maps: &Maps, service: &config::ServiceConfig) -> Option<Owners> {
         let listener = roster::listener(service);
         let members = self.roster.of(&listener);
         let members = members.filter(|(id, _)| maps.backend(*id).keeps() != Keeps::Nothing);
@@ -40,12 +40,17 @@ impl Store {
             let owners = [slot.owner].into_iter().chain(slot.earlier());
             owners.filter_map(|id| index.get(&id).copied()).collect()
         });
-        let hash_on_source = service.hash_on == HashOn::Source;
-        Some(Owners { listen: service.listen, hash_on_source, backends, slots: slots.collect() })
+        let hash_on_source = service.pool.hash_on == HashOn::Source;
+        Some(Owners {
+            listen: service.listener.address,
+            hash_on_source,
+            backends,
+            slots: slots.collect(),
+        })
     }
 
     /// The backends that a slot's packets try, in order.
-    pub fn chain(&self, maps: &Maps, service: &config::Service, hash: u64) -> Vec<Name> {
+    pub fn chain(&self, maps: &Maps, service: &config::ServiceConfig, hash: u64) -> Vec<Name> {
         let installed = self.services.get(&roster::listener(service));
         let Some(settings) = installed.map(|i| i.layout.settings).filter(|s| s.chains != 0) else {
             return Vec::new();
@@ -60,7 +65,7 @@ impl Store {
     pub fn learn(
         &mut self,
         maps: &Maps,
-        service: &config::Service,
+        service: &config::ServiceConfig,
         theirs: &Owners,
     ) -> anyhow::Result<()> {
         let listener = roster::listener(service);
@@ -69,9 +74,9 @@ impl Store {
             .zip(self.second_chances.get_mut(&listener))
             .context("it has no chains here any more")?;
         ensure!(
-            theirs.listen == service.listen
+            theirs.listen == service.listener.address
                 && theirs.slots.len() == state.slots.len()
-                && theirs.hash_on_source == (service.hash_on == HashOn::Source),
+                && theirs.hash_on_source == (service.pool.hash_on == HashOn::Source),
             "its `listen`, `table_size` or `hash_on` differs from this balancer's"
         );
         let mut named = vec![false; theirs.backends.len()];

@@ -3,8 +3,8 @@
 use super::{Store, layout, roster};
 use crate::{
     config::{
-        Forward, HashOn, Protocol,
-        affinity::{Affinity, Serving, Slots, Usage},
+        ForwardMode, HashOn, Protocol,
+        affinity::{Affinity, FlowNeeds, SlotMapping, Usage},
     },
     kernel::{Maps, census::Census, maps},
 };
@@ -21,13 +21,13 @@ pub const LONGEST_FLOW: u32 = 25 * 3600;
 
 impl Store {
     /// The services that packets find now, as their flows know them.
-    pub fn serving(&self) -> Vec<Serving> {
+    pub fn serving(&self) -> Vec<FlowNeeds> {
         let services = self.services.iter().filter(|(_, i)| i.layout.settings.table.size != 0);
         let serving = |(listener, installed): (&Listener, &super::Installed)| {
             let Settings { flags, table, chains, .. } = installed.layout.settings;
             let by_source = flags.has(Flags::HASH_ON_SOURCE);
             let hash_on = if by_source { HashOn::Source } else { HashOn::FiveTuple };
-            let slots = Slots { count: table.size, hash_on };
+            let slots = SlotMapping { count: table.size, hash_on };
             let affinity = match chains {
                 1.. => Affinity::Chain(slots),
                 _ if flags.has(Flags::NAT) => Affinity::Session,
@@ -35,12 +35,15 @@ impl Store {
                 _ => Affinity::Slot,
             };
             let modes = self.roster.of(listener).map(|(_, member)| member.forward());
-            let mut modes = modes.filter(|mode| (*mode == Forward::Nat) == flags.has(Flags::NAT));
+            let mut modes =
+                modes.filter(|mode| (*mode == ForwardMode::Nat) == flags.has(Flags::NAT));
             let is_tcp = listener.protocol == Protocol::Tcp as u8;
-            Serving {
-                listen: SocketAddr::new(listener.address.into(), listener.port),
-                protocol: if is_tcp { Protocol::Tcp } else { Protocol::Udp },
-                forward: modes.next().unwrap_or(Forward::Nat),
+            FlowNeeds {
+                listener: crate::config::Listener {
+                    address: SocketAddr::new(listener.address.into(), listener.port),
+                    protocol: if is_tcp { Protocol::Tcp } else { Protocol::Udp },
+                },
+                mode: modes.next().unwrap_or(ForwardMode::Nat),
                 affinity,
             }
         };
@@ -48,8 +51,8 @@ impl Store {
     }
 
     /// Where flows are not counted, a service that has carried a packet may have some.
-    pub fn usage(&self, maps: &Maps, census: &Census, service: &Serving) -> Usage {
-        let listener = roster::listener_at(service.listen, service.protocol);
+    pub fn usage(&self, maps: &Maps, census: &Census, service: &FlowNeeds) -> Usage {
+        let listener = roster::listener_at(service.listener.address, service.listener.protocol);
         let Some(installed) = self.services.get(&listener) else { return Usage::Idle };
         let (settings, now) = (&installed.layout.settings, maps.now());
         let has_flows = if settings.flags.has(Flags::NAT.or(Flags::TRACKING)) {

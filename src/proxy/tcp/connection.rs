@@ -7,14 +7,14 @@ pub use saved::SavedConnection;
 use super::{
     header::{self, Ends},
     peer::{Peer, reset_on_close},
-    stream::{Buffers, Fault, Stream},
+    stream::{Buffers, Stream, StreamError},
 };
 use crate::{
     proxy::{
-        counters::Way,
-        flow::{End, Flow, Refusal},
+        counters::Direction,
+        flow::{End, ProxyFlow, RefusalReason},
         listener::set_connection_options,
-        route::Route,
+        route::Chooser,
         worker::Worker,
     },
     sys::socket::{defer_handshake_ack, unacknowledged},
@@ -34,7 +34,7 @@ use std::{
 const SALVAGE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Connection {
-    pub flow: Flow,
+    pub flow: ProxyFlow,
     stage: Stage,
     client: Peer,
     backend: Option<Peer>,
@@ -59,7 +59,7 @@ enum Stage {
     Relaying,
     /// One side has reset. The other gets what was sent to it before that, then a reset too.
     Salvaging {
-        failed: Side,
+        failed: ConnectionSide,
         /// The failed side had finished its stream first, so that end is passed on as well.
         finished: bool,
     },
@@ -67,22 +67,22 @@ enum Stage {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Side {
+enum ConnectionSide {
     Client,
     Backend,
 }
 
 /// `Ok` once the stage has changed, `Err` when the connection is over.
-type Step = Result<(), End>;
+type StageResult = Result<(), End>;
 
-impl From<Refusal> for End {
-    fn from(refusal: Refusal) -> Self {
+impl From<RefusalReason> for End {
+    fn from(refusal: RefusalReason) -> Self {
         Self::Refused(refusal)
     }
 }
 
 impl Connection {
-    pub fn accepted(flow: Flow, socket: Socket) -> io::Result<Self> {
+    pub fn accepted(flow: ProxyFlow, socket: Socket) -> io::Result<Self> {
         Ok(Self {
             stage: Stage::Accepted,
             client: Peer::new(socket)?,
@@ -114,13 +114,13 @@ impl Connection {
         }
     }
 
-    fn route(&self) -> Result<Arc<Route>, Refusal> {
-        self.flow.service.route.load_full().ok_or(Refusal::NoBackend)
+    fn route(&self) -> Result<Arc<Chooser>, RefusalReason> {
+        self.flow.service.route.load_full().ok_or(RefusalReason::NoBackend)
     }
 
-    fn admit(&mut self, worker: &Worker, buffers: &mut Buffers) -> Step {
+    fn admit(&mut self, worker: &Worker, buffers: &mut Buffers) -> StageResult {
         let route = self.route()?;
-        let options = &route.config().proxy;
+        let options = &route.options;
         if options.accept_proxy.iter().any(|network| network.contains(&self.flow.client.ip())) {
             (self.stage, self.due) =
                 (Stage::AwaitingHeader, Instant::now() + options.connect_timeout);
@@ -138,12 +138,12 @@ impl Connection {
         worker: &Worker,
         buffers: &mut Buffers,
         cx: &mut Context,
-    ) -> Poll<Step> {
+    ) -> Poll<StageResult> {
         let header = loop {
             match ready!(self.upstream.poll_read_ahead(&self.client, buffers, cx)) {
                 // A probe that only connects has sent no bad header.
                 Ok(0) if !self.upstream.holds_bytes() => return Poll::Ready(Err(End::Closed)),
-                Ok(0) => return Poll::Ready(Err(Refusal::BadProxyHeader.into())),
+                Ok(0) => return Poll::Ready(Err(RefusalReason::BadProxyHeader.into())),
                 Ok(_) => {}
                 Err(_) => return Poll::Ready(Err(End::ClientReset)),
             }
@@ -159,22 +159,22 @@ impl Connection {
     }
 
     /// Goes on, now that the real client is known.
-    fn open(&mut self, worker: &Worker, route: &Route, ends: Ends) -> Step {
+    fn open(&mut self, worker: &Worker, route: &Chooser, ends: Ends) -> StageResult {
         self.flow.check_allowed(route.config())?;
-        if let Some(version) = route.config().proxy.send_proxy {
+        if let Some(version) = route.options.send_proxy {
             self.upstream.hold([&header::encode(version, ends), self.upstream.held()].concat());
         }
         self.dial(worker, route)
     }
 
-    fn dial(&mut self, worker: &Worker, route: &Route) -> Step {
-        let (options, speaks_first) = (&route.config().proxy, self.upstream.holds_bytes());
+    fn dial(&mut self, worker: &Worker, route: &Chooser) -> StageResult {
+        let (options, speaks_first) = (&route.options, self.upstream.holds_bytes());
         self.flow.active = Instant::now();
         let socket = self.flow.dial(worker, route, &mut self.tried, |socket| {
             set_connection_options(socket, options.keepalive)?;
             if speaks_first { defer_handshake_ack(socket) } else { Ok(()) }
         })?;
-        self.backend = Some(Peer::new(socket).or(Err(Refusal::OutOfMemory))?);
+        self.backend = Some(Peer::new(socket).or(Err(RefusalReason::OutOfMemory))?);
         (self.stage, self.due) = (Stage::Connecting, self.flow.active + options.connect_timeout);
         Ok(())
     }
@@ -184,7 +184,7 @@ impl Connection {
         worker: &Worker,
         buffers: &mut Buffers,
         cx: &mut Context,
-    ) -> Poll<Step> {
+    ) -> Poll<StageResult> {
         let backend = self.backend.as_ref().expect("dialled");
         // A write succeeds only on a connected socket, so a failed connect has sent nothing.
         let connected = ready!(match self.upstream.holds_bytes() {
@@ -197,7 +197,7 @@ impl Connection {
             Err(error)
                 if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) =>
             {
-                self.fail(Side::Backend, &error);
+                self.fail(ConnectionSide::Backend, &error);
             }
             Err(_) => return Poll::Ready(self.retry(worker)),
         }
@@ -208,7 +208,7 @@ impl Connection {
         Poll::Ready(Ok(()))
     }
 
-    fn retry(&mut self, worker: &Worker) -> Step {
+    fn retry(&mut self, worker: &Worker) -> StageResult {
         self.flow.blame_backend(worker);
         self.tried.extend(self.flow.backend.as_ref().map(|backend| backend.address));
         self.backend = None;
@@ -220,7 +220,7 @@ impl Connection {
         worker: &Worker,
         buffers: &mut Buffers,
         cx: &mut Context,
-    ) -> Poll<Step> {
+    ) -> Poll<StageResult> {
         let outcome = self.poll_streams(buffers, cx);
         self.count(worker);
         Poll::Ready(match ready!(outcome) {
@@ -237,15 +237,18 @@ impl Connection {
         &mut self,
         buffers: &mut Buffers,
         cx: &mut Context,
-    ) -> Poll<Result<(), (Side, io::Error)>> {
+    ) -> Poll<Result<(), (ConnectionSide, io::Error)>> {
         let (client, backend) = (&self.client, self.backend.as_ref().expect("connected"));
         let blame = |source, sink| {
             move |fault| match fault {
-                Fault::Source(error) => (source, error),
-                Fault::Sink(error) => (sink, error),
+                StreamError::Source(error) => (source, error),
+                StreamError::Sink(error) => (sink, error),
             }
         };
-        let (up, down) = (blame(Side::Client, Side::Backend), blame(Side::Backend, Side::Client));
+        let (up, down) = (
+            blame(ConnectionSide::Client, ConnectionSide::Backend),
+            blame(ConnectionSide::Backend, ConnectionSide::Client),
+        );
         let sent = self.upstream.poll_relay(client, backend, buffers, cx).map_err(up)?;
         let answered = self.downstream.poll_relay(backend, client, buffers, cx).map_err(down)?;
         if sent.is_ready() && answered.is_ready() {
@@ -254,9 +257,10 @@ impl Connection {
         }
         self.upstream.shut(backend).map_err(up)?;
         self.downstream.shut(client).map_err(down)?;
-        for (stream, source, side) in
-            [(&self.upstream, client, Side::Client), (&self.downstream, backend, Side::Backend)]
-        {
+        for (stream, source, side) in [
+            (&self.upstream, client, ConnectionSide::Client),
+            (&self.downstream, backend, ConnectionSide::Backend),
+        ] {
             if !stream.is_reading()
                 && let Poll::Ready(error) = source.poll_failure(cx)
             {
@@ -275,9 +279,9 @@ impl Connection {
     pub fn write_deferred(&mut self, buffers: &mut Buffers) -> bool {
         let (Stage::Relaying, Some(backend)) = (self.stage, &self.backend) else { return true };
         if let Err(error) = self.upstream.write_deferred(backend, buffers) {
-            self.fail(Side::Backend, &error);
+            self.fail(ConnectionSide::Backend, &error);
         } else if let Err(error) = self.downstream.write_deferred(&self.client, buffers) {
-            self.fail(Side::Client, &error);
+            self.fail(ConnectionSide::Client, &error);
         }
         self.stage == Stage::Relaying
             && !self.upstream.holds_bytes()
@@ -286,7 +290,9 @@ impl Connection {
 
     fn count(&mut self, worker: &Worker) {
         let mut active = false;
-        for (stream, way) in [(&mut self.upstream, Way::In), (&mut self.downstream, Way::Out)] {
+        for (stream, way) in
+            [(&mut self.upstream, Direction::In), (&mut self.downstream, Direction::Out)]
+        {
             active |= mem::take(&mut stream.moved);
             if stream.uncounted > 0 {
                 self.flow.count_traffic(worker, way, 0, mem::take(&mut stream.uncounted));
@@ -297,7 +303,7 @@ impl Connection {
         }
     }
 
-    fn fail(&mut self, failed: Side, error: &io::Error) {
+    fn fail(&mut self, failed: ConnectionSide, error: &io::Error) {
         // Linux reports a reset that follows the peer's FIN as a broken pipe.
         self.stage = Stage::Salvaging { failed, finished: error.kind() == ErrorKind::BrokenPipe };
         self.flow.active = Instant::now();
@@ -309,13 +315,15 @@ impl Connection {
         &mut self,
         worker: &Worker,
         buffers: &mut Buffers,
-        failed: Side,
+        failed: ConnectionSide,
         finished: bool,
-    ) -> Poll<Step> {
+    ) -> Poll<StageResult> {
         let backend = self.backend.as_ref().expect("connected");
         let (stream, from, to, end) = match failed {
-            Side::Client => (&mut self.upstream, &self.client, backend, End::ClientReset),
-            Side::Backend => (&mut self.downstream, backend, &self.client, End::BackendReset),
+            ConnectionSide::Client => (&mut self.upstream, &self.client, backend, End::ClientReset),
+            ConnectionSide::Backend => {
+                (&mut self.downstream, backend, &self.client, End::BackendReset)
+            }
         };
         let passed = stream.salvage(from, to, buffers);
         let hopeless = passed.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock)
@@ -343,10 +351,10 @@ impl Connection {
         if self.stage == Stage::Relaying { self.flow.idle_deadline() } else { self.due }
     }
 
-    pub fn expire(&mut self, worker: &Worker) -> Step {
+    pub fn expire(&mut self, worker: &Worker) -> StageResult {
         match self.stage {
             Stage::Accepted | Stage::Salvaging { .. } => Ok(()),
-            Stage::AwaitingHeader => Err(Refusal::BadProxyHeader.into()),
+            Stage::AwaitingHeader => Err(RefusalReason::BadProxyHeader.into()),
             Stage::Connecting => self.retry(worker),
             Stage::Relaying => {
                 let queued = self.sockets().filter_map(|socket| unacknowledged(socket).ok());

@@ -2,7 +2,7 @@
 
 use crate::{
     config::ProxyProtocol,
-    proxy::flow::{Refusal, canonical},
+    proxy::flow::{RefusalReason, canonical},
 };
 use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader};
 use std::net::{IpAddr, SocketAddr};
@@ -14,30 +14,30 @@ const V1_LONGEST: usize = 107;
 /// A connection's client, and the address that the client used.
 pub type Ends = (SocketAddr, SocketAddr);
 
-pub struct Header {
+pub struct ParsedHeader {
     /// `None` if the sender speaks for itself (LOCAL), or knows no IP addresses (UNKNOWN).
     pub ends: Option<Ends>,
     pub len: usize,
 }
 
 /// The header, of either version, with which `bytes` begin. `None` if more must come first.
-pub fn parse(bytes: &[u8]) -> Result<Option<Header>, Refusal> {
+pub fn parse(bytes: &[u8]) -> Result<Option<ParsedHeader>, RefusalReason> {
     // The specification has LOCAL's family ignored, where the library would ask for its addresses.
     if let Some(&[_family, high, low, ..]) = bytes.strip_prefix(V2_LOCAL) {
         let len = V2_LOCAL.len() + 3 + usize::from(u16::from_be_bytes([high, low]));
-        return Ok((bytes.len() >= len).then_some(Header { ends: None, len }));
+        return Ok((bytes.len() >= len).then_some(ParsedHeader { ends: None, len }));
     }
     let config = ParseConfig { include_tlvs: false, ..ParseConfig::default() };
     match ProxyHeader::parse(bytes, config) {
         Ok((_, len)) if bytes[0] == b'P' && (len > V1_LONGEST || !bytes.starts_with(b"PROXY ")) => {
-            Err(Refusal::BadProxyHeader)
+            Err(RefusalReason::BadProxyHeader)
         }
         Ok((header, len)) => {
             let ends = header.proxied_address().map(|a| [a.source, a.destination].map(canonical));
-            Ok(Some(Header { ends: ends.map(Ends::from), len }))
+            Ok(Some(ParsedHeader { ends: ends.map(Ends::from), len }))
         }
         Err(Error::BufferTooShort) => Ok(None),
-        Err(_) => Err(Refusal::BadProxyHeader),
+        Err(_) => Err(RefusalReason::BadProxyHeader),
     }
 }
 

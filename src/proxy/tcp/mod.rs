@@ -11,8 +11,8 @@ pub use connection::{Connection, SavedConnection};
 pub use table::Connections;
 
 use super::{
-    flow::{End, Flow, Refusal},
-    route::Service,
+    flow::{End, ProxyFlow, RefusalReason},
+    route::ProxiedService,
     worker::Worker,
 };
 use crate::sys::socket::Watched;
@@ -27,13 +27,13 @@ const SHORTAGE_PAUSE: Duration = Duration::from_millis(50);
 const LAST_ACCEPTS: usize = 65_536;
 
 /// One listening socket.
-pub struct Acceptor {
+pub struct TcpAcceptor {
     pub socket: Watched<Arc<Socket>>,
     pub address: SocketAddr,
-    pub service: RefCell<Arc<Service>>,
+    pub service: RefCell<Arc<ProxiedService>>,
 }
 
-impl Acceptor {
+impl TcpAcceptor {
     pub async fn run(self: Rc<Self>, worker: Rc<Worker>) {
         while let Ok(mut ready) = poll_fn(|cx| self.socket.poll_read_ready(cx)).await {
             match self.accept(&worker) {
@@ -42,7 +42,7 @@ impl Acceptor {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     // Nobody is turned away, so there is only the warning to give.
-                    Refusal::shortage(&error)
+                    RefusalReason::shortage(&error)
                         .inspect(|&why| worker.refuse(&self.service.borrow(), why, 0));
                     sleep(SHORTAGE_PAUSE).await;
                 }
@@ -67,8 +67,9 @@ impl Acceptor {
         let (Some(route), Some(client), Some(local)) = (&*route, client.as_socket(), local) else {
             unreachable!("a listener has a route, and IP addresses");
         };
-        let (flow, room) = Flow::begin(&service, route.config(), client, local);
-        let spare = worker.shared.descriptors.check(&socket).or(Err(Refusal::OutOfDescriptors));
+        let (flow, room) = ProxyFlow::begin(&service, route, client, local);
+        let spare =
+            worker.shared.descriptors.check(&socket).or(Err(RefusalReason::OutOfDescriptors));
         match room.and(spare) {
             Ok(()) => Connections::insert(worker, Connection::accepted(flow, socket)?),
             Err(refusal) => {

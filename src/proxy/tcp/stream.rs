@@ -35,7 +35,7 @@ impl Buffers {
 }
 
 /// Which of a stream's sockets failed.
-pub enum Fault {
+pub enum StreamError {
     Source(io::Error),
     Sink(io::Error),
 }
@@ -86,12 +86,12 @@ impl Stream {
         to: &Peer,
         buffers: &mut Buffers,
         cx: &mut Context,
-    ) -> Poll<Result<(), Fault>> {
+    ) -> Poll<Result<(), StreamError>> {
         while self.progress == Progress::Open {
             while self.holds_bytes() {
-                ready!(self.poll_write(to, buffers, cx)).map_err(Fault::Sink)?;
+                ready!(self.poll_write(to, buffers, cx)).map_err(StreamError::Sink)?;
             }
-            let mut readable = ready!(from.poll_readable(cx)).map_err(Fault::Source)?;
+            let mut readable = ready!(from.poll_readable(cx)).map_err(StreamError::Source)?;
             let plain = from.short_read_is_final();
             if !plain && let Some(byte) = from.take_urgent() {
                 (self.held, self.uncounted) = (Held::Urgent(byte), self.uncounted + 1);
@@ -109,7 +109,7 @@ impl Stream {
                     readable.clear_ready();
                     continue;
                 }
-                Err(error) => return Poll::Ready(Err(Fault::Source(error))),
+                Err(error) => return Poll::Ready(Err(StreamError::Source(error))),
             };
             self.uncounted += len as u64;
             self.bulk = len >= BULK;
@@ -131,7 +131,7 @@ impl Stream {
             } else {
                 // With the end in sight, the last bytes wait to share a packet with the FIN.
                 let flags = if ending { SendFlags::MORE } else { SendFlags::empty() };
-                self.offer(to, bytes, flags).map_err(Fault::Sink)?;
+                self.offer(to, bytes, flags).map_err(StreamError::Sink)?;
             }
         }
         Poll::Ready(Ok(()))
@@ -207,10 +207,12 @@ impl Stream {
     }
 
     /// Passes the source's end on to the sink, once.
-    pub fn shut(&mut self, to: &Peer) -> Result<(), Fault> {
+    pub fn shut(&mut self, to: &Peer) -> Result<(), StreamError> {
         if self.progress == Progress::Ended {
             self.progress = Progress::Shut;
-            to.socket().shutdown(Shutdown::Write).map_err(|_| Fault::Sink(to.take_error()))?;
+            to.socket()
+                .shutdown(Shutdown::Write)
+                .map_err(|_| StreamError::Sink(to.take_error()))?;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@
 use super::{Connection, stream::Buffers};
 use crate::proxy::{
     descriptors::Descriptors,
-    flow::{End, Flow},
+    flow::{End, ProxyFlow},
     worker::Worker,
 };
 use slab::Slab;
@@ -27,11 +27,11 @@ use tokio::{
 /// The keeper's longest sleep. Alarms further off than this need not disturb it.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-pub struct Connections(RefCell<Table>);
+pub struct Connections(RefCell<ConnectionTable>);
 
-struct Table {
+struct ConnectionTable {
     /// Boxed, so that spare room costs little, even where the kernel rounds it up to huge pages.
-    entries: Slab<Box<Entry>>,
+    entries: Slab<Box<ConnectionSlot>>,
     buffers: Buffers,
     /// When to wake whom. One timer serves them all, since a timer each would outweigh the entry.
     alarms: BTreeSet<(Instant, usize)>,
@@ -43,7 +43,7 @@ struct Table {
     keeper_due: Instant,
 }
 
-struct Entry {
+struct ConnectionSlot {
     connection: Connection,
     task: AbortHandle,
     waker: Waker,
@@ -52,7 +52,7 @@ struct Entry {
 
 impl Connections {
     pub fn new(descriptors: Descriptors) -> Self {
-        Self(RefCell::new(Table {
+        Self(RefCell::new(ConnectionTable {
             entries: Slab::new(),
             buffers: Buffers::new(descriptors),
             alarms: BTreeSet::new(),
@@ -92,15 +92,15 @@ impl Connections {
                 .map(|end| table.remove(key).connection.close(&worker, end))
         }));
         let (task, waker) = (task.abort_handle(), Waker::noop().clone());
-        entries.insert(Box::new(Entry { connection, task, waker, alarm: None }));
+        entries.insert(Box::new(ConnectionSlot { connection, task, waker, alarm: None }));
     }
 
     /// Closes the connections that `condition` picks.
-    pub fn end_where(&self, worker: &Worker, end: End, condition: impl Fn(&Flow) -> bool) {
+    pub fn end_where(&self, worker: &Worker, end: End, condition: impl Fn(&ProxyFlow) -> bool) {
         let table = &mut *self.0.borrow_mut();
         let picked = table.entries.iter().filter(|(_, entry)| condition(&entry.connection.flow));
         for key in picked.map(|(key, _)| key).collect::<Vec<_>>() {
-            let Entry { connection, task, .. } = table.remove(key);
+            let ConnectionSlot { connection, task, .. } = table.remove(key);
             // An aborted task is never polled again, so its key is free for another.
             task.abort();
             connection.close(worker, end);
@@ -114,9 +114,9 @@ impl Connections {
     }
 }
 
-impl Table {
+impl ConnectionTable {
     fn drive(&mut self, worker: &Worker, key: usize, cx: &mut Context) -> Poll<End> {
-        let Entry { connection, waker, alarm, .. } = &mut *self.entries[key];
+        let ConnectionSlot { connection, waker, alarm, .. } = &mut *self.entries[key];
         waker.clone_from(cx.waker());
         loop {
             if let Poll::Ready(end) = connection.poll(worker, &mut self.buffers, cx) {
@@ -148,7 +148,7 @@ impl Table {
         Poll::Pending
     }
 
-    fn remove(&mut self, key: usize) -> Entry {
+    fn remove(&mut self, key: usize) -> ConnectionSlot {
         let entry = *self.entries.remove(key);
         entry.alarm.map(|alarm| self.alarms.remove(&(alarm, key)));
         entry

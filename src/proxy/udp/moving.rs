@@ -1,10 +1,10 @@
 //! How a session moves to another listener, or to another worker.
 
-use super::{Key, Relay, Session, SessionState, strays::Stray, watch_session};
+use super::{SessionKey, SessionState, UdpRelay, UdpSession, strays::Stray, watch_session};
 use crate::{
     config::Protocol,
     proxy::{
-        flow::{End, Flow, Owners, canonical},
+        flow::{End, ProxyFlow, ServiceByListener, canonical},
         worker::Worker,
     },
 };
@@ -14,9 +14,9 @@ use std::{
 };
 use tokio::{sync::oneshot, task::spawn_local};
 
-impl Relay {
+impl UdpRelay {
     /// Makes `session` one of this socket's, whichever socket it began on.
-    pub(super) fn adopt(self: &Rc<Self>, worker: &Worker, session: &Rc<Session>) {
+    pub(super) fn adopt(self: &Rc<Self>, worker: &Worker, session: &Rc<UdpSession>) {
         let key = self.key_of(&session.flow.borrow());
         let rival = self.sessions.borrow().get(&key).cloned();
         rival.inspect(|rival| self.end(worker, rival, End::Shutdown));
@@ -25,14 +25,17 @@ impl Relay {
         self.sessions.borrow_mut().insert(key, session.clone());
     }
 
-    fn key_of(&self, flow: &Flow) -> Key {
+    fn key_of(&self, flow: &ProxyFlow) -> SessionKey {
         let as_given = |ip| match ip {
             IpAddr::V4(ip) if self.address.is_ipv6() => ip.to_ipv6_mapped().into(),
             ip => ip,
         };
         let mut client = flow.client;
         client.set_ip(as_given(client.ip()));
-        Key { client, local: self.address.ip().is_unspecified().then(|| as_given(flow.local.ip())) }
+        SessionKey {
+            client,
+            local: self.address.ip().is_unspecified().then(|| as_given(flow.local.ip())),
+        }
     }
 
     /// Gives each session to the listener that now covers its address, or else ends it.
@@ -55,25 +58,25 @@ impl Relay {
         worker: &Rc<Worker>,
         client: SocketAddr,
         local: SocketAddr,
-    ) -> Option<Rc<Session>> {
+    ) -> Option<Rc<UdpSession>> {
         let Stray { socket, saved, claimed } =
             worker.shared.strays.take((canonical(client), canonical(local)))?;
         // If nobody hears this, the session has ended already.
         claimed.send(()).ok()?;
         let socket = socket.try_clone().and_then(watch_session).ok()?;
         let service = self.service.borrow().clone();
-        let flow = Flow::restore(saved.flow, Protocol::Udp, service, worker.shared.workers);
+        let flow = ProxyFlow::restore(saved.flow, Protocol::Udp, service, worker.shared.workers);
         Some(self.insert(worker, flow, SessionState { on_offer: false, ..saved.state }, socket))
     }
 
-    pub fn follow_listeners(&self, owners: &Owners, workers: usize) {
+    pub fn follow_listeners(&self, owners: &ServiceByListener, workers: usize) {
         for session in self.sessions.borrow().values() {
             session.flow.borrow_mut().follow_listener(owners, workers);
         }
     }
 }
 
-impl Session {
+impl UdpSession {
     /// Lets whichever socket gets the client's next datagram claim this session.
     pub fn offer(self: &Rc<Self>, worker: &Rc<Worker>) {
         self.state.set(SessionState { on_offer: true, ..self.state.get() });

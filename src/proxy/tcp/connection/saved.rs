@@ -2,7 +2,7 @@
 
 use super::{Connection, Stage};
 use crate::proxy::{
-    flow::{Flow, SavedFlow},
+    flow::{ProxyFlow, SavedFlow},
     tcp::{
         peer::Peer,
         stream::{Progress, Stream},
@@ -56,7 +56,7 @@ impl Connection {
 
     /// Takes this connection's share from the front of `sockets` and of `bytes`.
     pub fn restore(
-        flow: Flow,
+        flow: ProxyFlow,
         saved: SavedState,
         sockets: &mut impl Iterator<Item = Socket>,
         bytes: &mut &[u8],

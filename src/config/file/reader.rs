@@ -1,5 +1,6 @@
-//! Reads typed values out of TOML, so that every complaint can point at its place in the file.
+//! Reads typed values out of TOML, so that every error can point at its place in the file.
 
+use crate::config::{Keyword, limits::Bounded};
 use std::{
     fmt::Display,
     ops::{Range, RangeInclusive},
@@ -11,14 +12,14 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-/// What is wrong, and at which bytes of the file.
+/// An error, and the bytes of the file that it is about.
 #[derive(Debug)]
-pub struct Fault {
+pub struct ReadError {
     pub span: Range<usize>,
     pub message: String,
 }
 
-impl From<toml::de::Error> for Fault {
+impl From<toml::de::Error> for ReadError {
     fn from(error: toml::de::Error) -> Self {
         // TOML takes a bare IP address for a number with too many points.
         let is_number = error.message().starts_with("invalid float");
@@ -30,33 +31,23 @@ impl From<toml::de::Error> for Fault {
     }
 }
 
-pub type Result<T> = std::result::Result<T, Fault>;
-
-/// A set of words that a key accepts.
-pub trait Keyword: Copy + PartialEq + 'static {
-    const WORDS: &[(&str, Self)];
-
-    /// The value as the file spells it.
-    fn word(self) -> &'static str {
-        Self::WORDS.iter().find(|(_, value)| *value == self).map_or("", |(word, _)| word)
-    }
-}
+pub type Result<T> = std::result::Result<T, ReadError>;
 
 /// One key's value, or one item of its list.
 #[derive(Clone, Copy)]
-pub struct Value<'a> {
+pub struct TomlValue<'a> {
     key: &'static str,
     toml: &'a Spanned<DeValue<'a>>,
     folder: &'a Path,
 }
 
-impl<'a> Value<'a> {
-    pub fn fault(self, message: impl Display) -> Fault {
-        Fault { span: self.toml.span(), message: format!("{}: {message}", self.key) }
+impl<'a> TomlValue<'a> {
+    pub fn error(self, message: impl Display) -> ReadError {
+        ReadError { span: self.toml.span(), message: format!("{}: {message}", self.key) }
     }
 
-    fn mismatch(self, expected: impl Display) -> Fault {
-        self.fault(format!("expected {expected}, found {}", self.toml.get_ref().type_str()))
+    fn mismatch(self, expected: impl Display) -> ReadError {
+        self.error(format!("expected {expected}, found {}", self.toml.get_ref().type_str()))
     }
 
     pub fn is_table(self) -> bool {
@@ -67,12 +58,13 @@ impl<'a> Value<'a> {
         self.toml.get_ref().as_str().ok_or_else(|| self.mismatch("text in quotes"))
     }
 
-    /// Text, less any spaces around it, as `parse` understands it.
+    /// Trims the text and passes it to `parse`.
     pub fn parsed<T, E: Display>(
         self,
         parse: impl FnOnce(&str) -> std::result::Result<T, E>,
     ) -> Result<T> {
-        // For `8080` or `true`, what the parser wants says more than that quotes are missing.
+        // For a value such as `8080` or `true`, an error from `parse` helps more than "expected
+        // text", so `parse` sees it first.
         let text = match self.toml.get_ref() {
             DeValue::Integer(digits) => digits.as_str(),
             DeValue::Boolean(flag) => {
@@ -84,7 +76,7 @@ impl<'a> Value<'a> {
             }
             _ => self.text()?,
         };
-        let value = parse(text.trim()).map_err(|error| self.fault(error))?;
+        let value = parse(text.trim()).map_err(|error| self.error(error))?;
         self.text().map(|_| value)
     }
 
@@ -99,16 +91,13 @@ impl<'a> Value<'a> {
 
     pub fn float(self) -> Result<f64> {
         match self.toml.get_ref() {
-            DeValue::Float(float) => float.as_str().parse().map_err(|error| self.fault(error)),
+            DeValue::Float(float) => float.as_str().parse().map_err(|error| self.error(error)),
             DeValue::Integer(_) => self.number(0..=u32::MAX).map(f64::from),
             _ => Err(self.mismatch("a number, without quotes")),
         }
     }
 
-    pub fn number<T: TryFrom<i64> + PartialOrd + Display>(
-        self,
-        range: RangeInclusive<T>,
-    ) -> Result<T> {
+    pub fn number<T: TryFrom<i64> + Bounded>(self, range: RangeInclusive<T>) -> Result<T> {
         let DeValue::Integer(digits) = self.toml.get_ref() else {
             return Err(self.mismatch("a whole number, without quotes"));
         };
@@ -116,7 +105,7 @@ impl<'a> Value<'a> {
             .ok()
             .and_then(|number| T::try_from(number).ok())
             .filter(|number| range.contains(number))
-            .ok_or_else(|| self.fault(format!("must be from {} to {}", range.start(), range.end())))
+            .ok_or_else(|| self.error(T::out_of(&range)))
     }
 
     pub fn duration(self, range: RangeInclusive<Duration>) -> Result<Duration> {
@@ -124,12 +113,8 @@ impl<'a> Value<'a> {
         let text = self.text().map_err(|_| self.mismatch(FORM))?;
         // In lower case, "5M" is minutes and not months.
         let duration = humantime::parse_duration(&text.trim().to_lowercase())
-            .map_err(|_| self.fault(format!("{text:?} is not {FORM}")))?;
-        if !range.contains(&duration) {
-            let [min, max] = [*range.start(), *range.end()].map(humantime::format_duration);
-            return Err(self.fault(format!("must be from {min} to {max}")));
-        }
-        Ok(duration)
+            .map_err(|_| self.error(format!("{text:?} is not {FORM}")))?;
+        duration.within(&range).map_err(|reason| self.error(reason))
     }
 
     pub fn keyword<T: Keyword>(self) -> Result<T> {
@@ -145,12 +130,12 @@ impl<'a> Value<'a> {
     /// A relative path starts from the config file's folder.
     pub fn path(self) -> Result<PathBuf> {
         match self.text()? {
-            "" => Err(self.fault("the path is empty")),
+            "" => Err(self.error("the path is empty")),
             path => Ok(self.folder.join(path)),
         }
     }
 
-    /// The items of a list. A lone value is a list of one.
+    /// The items of a list. A single value counts as a list of one.
     pub fn items(self) -> impl Iterator<Item = Self> {
         let items: &[_] = match self.toml.get_ref() {
             DeValue::Array(items) => items,
@@ -159,11 +144,21 @@ impl<'a> Value<'a> {
         items.iter().map(move |toml| Self { toml, ..self })
     }
 
-    /// A list that is not empty.
+    /// The value of `key`, if this is a table that has it.
+    pub fn child(self, key: &'static str) -> Option<Self> {
+        Section::new(self.key, 0..0, self.toml.get_ref().as_table(), self.folder).find(key)
+    }
+
+    /// An error about `key` in this table. It points at the table if the key is absent.
+    pub fn error_at(self, key: &'static str, message: impl Display) -> ReadError {
+        self.child(key).unwrap_or(Self { key, ..self }).error(message)
+    }
+
+    /// Reads a list, and refuses an empty one.
     pub fn list<T>(self, read: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
         let items: Vec<T> = self.items().map(read).collect::<Result<_>>()?;
         if items.is_empty() {
-            return Err(self.fault("the list is empty: add to it, or remove the key"));
+            return Err(self.error("the list is empty: add to it, or remove the key"));
         }
         Ok(items)
     }
@@ -207,20 +202,20 @@ impl<'a> Section<'a> {
             } else if self.known.iter().any(matches) {
                 format!("{:?} is given twice, in different letter case", key.get_ref())
             } else {
-                let mend = match self.known.iter().find(|known| resembles(key.get_ref(), known)) {
+                let advice = match self.known.iter().find(|known| resembles(key.get_ref(), known)) {
                     Some(known) => format!("did you mean `{known}`?"),
                     None => format!("the keys here are {}", self.known.join(", ")),
                 };
-                format!("unknown key {:?} in {}: {mend}", key.get_ref(), self.title)
+                format!("unknown key {:?} in {}: {advice}", key.get_ref(), self.title)
             };
-            return Err(Fault { span: key.span(), message });
+            return Err(ReadError { span: key.span(), message });
         }
         Ok(value)
     }
 
-    fn find(&self, key: &'static str) -> Option<Value<'a>> {
+    fn find(&self, key: &'static str) -> Option<TomlValue<'a>> {
         let (_, toml) = self.table?.iter().find(|(k, _)| k.get_ref().eq_ignore_ascii_case(key))?;
-        Some(Value { key, toml, folder: self.folder })
+        Some(TomlValue { key, toml, folder: self.folder })
     }
 
     pub fn is_flag(&self, key: &'static str) -> bool {
@@ -230,40 +225,42 @@ impl<'a> Section<'a> {
     pub fn get<T>(
         &mut self,
         key: &'static str,
-        read: impl FnOnce(Value<'a>) -> Result<T>,
+        read: impl FnOnce(TomlValue<'a>) -> Result<T>,
     ) -> Result<Option<T>> {
-        self.known.push(key);
+        if !self.known.contains(&key) {
+            self.known.push(key);
+        }
         self.find(key).map(read).transpose()
     }
 
     pub fn require<T>(
         &mut self,
         key: &'static str,
-        read: impl FnOnce(Value<'a>) -> Result<T>,
+        read: impl FnOnce(TomlValue<'a>) -> Result<T>,
     ) -> Result<T> {
         self.require_because(key, &format!("missing from this {}", self.title), read)
     }
 
-    /// As [`Self::require`], with `why` as the complaint if the key is absent.
+    /// As [`Self::require`], with `why` as the error if the key is absent.
     pub fn require_because<T>(
         &mut self,
         key: &'static str,
         why: &str,
-        read: impl FnOnce(Value<'a>) -> Result<T>,
+        read: impl FnOnce(TomlValue<'a>) -> Result<T>,
     ) -> Result<T> {
         self.get(key, read)?.ok_or_else(|| {
             let mut keys = self.table.into_iter().flat_map(DeTable::keys);
             match keys.find(|typed| resembles(typed.get_ref(), key)) {
-                Some(typo) => Fault {
+                Some(typo) => ReadError {
                     span: typo.span(),
                     message: format!("unknown key {:?}: did you mean `{key}`?", typo.get_ref()),
                 },
-                None => self.fault(key, why),
+                None => self.error(key, why),
             }
         })
     }
 
-    /// Reads a table within this one. If it is absent, `read` sees an empty table.
+    /// Reads a table inside this one. If it is absent, `read` sees an empty table.
     pub fn section<T>(
         &mut self,
         key: &'static str,
@@ -275,21 +272,42 @@ impl<'a> Section<'a> {
         }
     }
 
-    /// A complaint about `key`, placed at the section's start if the key is absent.
-    pub fn fault(&self, key: &'static str, message: impl Display) -> Fault {
+    /// An error about `key`. It points at the section's start if the key is absent.
+    pub fn error(&self, key: &'static str, message: impl Display) -> ReadError {
         match self.find(key) {
-            Some(value) => value.fault(message),
-            None => Fault { span: self.span.clone(), message: format!("{key}: {message}") },
+            Some(value) => value.error(message),
+            None => ReadError { span: self.span.clone(), message: format!("{key}: {message}") },
         }
     }
 
     /// Refuses each of `keys` that is present, if `condition` holds.
     pub fn refuse(&self, condition: bool, keys: &[&'static str], why: &str) -> Result<()> {
         let present = keys.iter().filter(|_| condition).find_map(|key| self.find(key));
-        present.map_or(Ok(()), |value| Err(value.fault(why)))
+        present.map_or(Ok(()), |value| Err(value.error(why)))
     }
 
-    /// Runs `read`, and refuses every key that it asks for if `condition` holds.
+    /// Refuses each key that `read` asks for and that nothing has read before.
+    pub fn refuse_unread<T>(
+        &mut self,
+        why: &str,
+        read: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<()> {
+        self.refusing(true, why, read).map(drop)
+    }
+
+    /// Refuses a flag that nothing has read before, unless it only states its `default`.
+    pub fn refuse_unread_flag(
+        &mut self,
+        key: &'static str,
+        default: bool,
+        why: &str,
+    ) -> Result<()> {
+        let is_unread = !self.known.contains(&key);
+        let is_changed = self.get(key, TomlValue::flag)? == Some(!default);
+        self.refuse(is_unread && is_changed, &[key], why)
+    }
+
+    /// Runs `read`. If `condition` holds, refuses every new key that it asks for.
     pub fn refusing<T>(
         &mut self,
         condition: bool,

@@ -12,9 +12,9 @@ use std::{
 use tokio::task::spawn_blocking;
 
 #[derive(Clone)]
-pub struct Stored(PathBuf);
+pub struct SavedAddresses(PathBuf);
 
-impl Stored {
+impl SavedAddresses {
     pub fn new(state_dir: &Path) -> Self {
         Self(state_dir.join("dns"))
     }

@@ -1,6 +1,6 @@
 //! Where in a table slots changed backend, summed up small enough to keep after the old table.
 
-use super::Service;
+use super::ServiceSnapshot;
 use crate::config::Name;
 use std::{ops::Range, time::Instant};
 
@@ -8,7 +8,7 @@ use std::{ops::Range, time::Instant};
 const STRETCHES: usize = 128;
 
 #[derive(Debug, PartialEq)]
-pub struct Shift {
+pub struct SlotMoves {
     pub at: Instant,
     /// For each stretch, who had its first slot before. Empty if the table's size changed.
     pub before: Vec<Name>,
@@ -16,9 +16,9 @@ pub struct Shift {
     pub moved: Vec<usize>,
 }
 
-impl Shift {
+impl SlotMoves {
     /// A new table size moves every slot.
-    pub fn between(old: &Service, new: &Service, at: Instant) -> Self {
+    pub fn between(old: &ServiceSnapshot, new: &ServiceSnapshot, at: Instant) -> Self {
         let (was, is) = (old.slots(), new.slots());
         if was.len() != is.len() {
             return Self {
@@ -40,7 +40,7 @@ impl Shift {
     }
 }
 
-impl Service {
+impl ServiceSnapshot {
     /// The first slot of each stretch.
     pub fn sampled_slots(&self) -> impl Iterator<Item = usize> {
         stretches(self.slots()).map(|stretch| stretch.start)

@@ -1,42 +1,70 @@
 //! What one process's control plane hands to its successor's, so that nothing is learnt twice.
 
-use super::{
-    Answer, Control,
-    lookup::Lookups,
-    probes::Verdict,
-    succession::{self, Listener},
-};
-use crate::config::Name;
+use super::{Control, Endpoint, SourceUpdate, probes::CheckStatus, succession};
+use crate::config::{Listener, Name, Protocol};
 use serde::{Deserialize, Serialize};
 use std::{
     collections::BTreeMap,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
 /// Verdicts, ejections, DNS answers and drain deadlines. Overrides travel through their own file.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Memory {
-    lookups: Lookups,
-    services: BTreeMap<Name, ServiceMemory>,
+pub struct SavedControl {
+    #[serde(rename = "lookups")]
+    sources: BTreeMap<String, SavedSource>,
+    services: BTreeMap<Name, SavedService>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct SavedSource {
+    addresses: Vec<SavedEndpoint>,
+}
+
+/// An endpoint that has nothing but an address is written as that address.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+enum SavedEndpoint {
+    Address(IpAddr),
+    Full(Endpoint),
+}
+
+impl SavedSource {
+    fn new(endpoints: &[Endpoint]) -> Self {
+        let save = |&endpoint: &Endpoint| match endpoint == endpoint.ip.into() {
+            true => SavedEndpoint::Address(endpoint.ip),
+            false => SavedEndpoint::Full(endpoint),
+        };
+        Self { addresses: endpoints.iter().map(save).collect() }
+    }
+
+    fn endpoints(&self) -> Vec<Endpoint> {
+        let restore = |saved: &SavedEndpoint| match *saved {
+            SavedEndpoint::Address(ip) => ip.into(),
+            SavedEndpoint::Full(endpoint) => endpoint,
+        };
+        self.addresses.iter().map(restore).collect()
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct ServiceMemory {
-    listener: Option<Listener>,
+struct SavedService {
+    /// The IP protocol's number, and the address.
+    listener: Option<(u8, SocketAddr)>,
     started: bool,
     slots_moved: u64,
-    backends: BTreeMap<SocketAddr, BackendMemory>,
+    backends: BTreeMap<SocketAddr, SavedBackend>,
     /// Removed backends, and how long their flows have left.
     leaving: BTreeMap<SocketAddr, Duration>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct BackendMemory {
-    verdict: Verdict,
+struct SavedBackend {
+    verdict: CheckStatus,
     silent: bool,
     health_changes: u64,
     serving: bool,
@@ -46,10 +74,10 @@ struct BackendMemory {
 }
 
 impl Control {
-    pub fn memory(&self, now: Instant) -> Memory {
+    pub fn save(&self, now: Instant) -> SavedControl {
         let services = self.services.iter().map(|service| {
             let backends = service.members.iter().map(|member| {
-                let memory = BackendMemory {
+                let memory = SavedBackend {
                     verdict: self.probes.verdict(member.probe).clone(),
                     silent: self.probes.is_silent(member.probe),
                     health_changes: member.backend.health_changes,
@@ -60,8 +88,9 @@ impl Control {
                 };
                 (member.backend.address, memory)
             });
-            let memory = ServiceMemory {
-                listener: Some(succession::listener(&service.config)),
+            let Listener { protocol, address } = service.config.listener;
+            let memory = SavedService {
+                listener: Some((protocol as u8, address)),
                 started: service.started,
                 slots_moved: service.slots_moved,
                 backends: backends.collect(),
@@ -71,16 +100,25 @@ impl Control {
             };
             (service.config.name.clone(), memory)
         });
-        Memory { lookups: self.lookups.clone(), services: services.collect() }
+        let sources =
+            self.sources().map(|(source, all)| (source.to_string(), SavedSource::new(all)));
+        SavedControl { sources: sources.collect(), services: services.collect() }
     }
 
     /// Takes over what a predecessor knew. Call it before the first `publish`.
-    pub fn recall(&mut self, memory: Memory, now: Instant) {
-        for (host, lookup) in memory.lookups.into_iter().filter(|(_, l)| !l.addresses.is_empty()) {
-            self.resolved(&host, Answer::of(&lookup.addresses.into_iter().collect()), now);
+    pub fn restore(&mut self, memory: SavedControl, now: Instant) {
+        for source in Vec::from_iter(self.sources.keys().cloned()) {
+            let endpoints = memory.sources.get(&source.to_string()).map(SavedSource::endpoints);
+            if let Some(endpoints) = endpoints.filter(|all| !all.is_empty()) {
+                self.discovered(SourceUpdate { source, endpoints: Ok(endpoints) }, now);
+            }
         }
-        let earlier =
-            memory.services.into_iter().map(|(name, known)| (name, known.listener, known));
+        let listener = |(number, address)| {
+            let is_tcp = number == Protocol::Tcp as u8;
+            Listener { protocol: if is_tcp { Protocol::Tcp } else { Protocol::Udp }, address }
+        };
+        let earlier = memory.services.into_iter();
+        let earlier = earlier.map(|(name, known)| (name, known.listener.map(listener), known));
         let inherited = succession::inherit(earlier, &self.config.services);
         for (service, known) in self.services.iter_mut().zip(inherited) {
             let Some(known) = known else { continue };
@@ -99,7 +137,7 @@ impl Control {
                 member.draining_since =
                     member.draining_since.map(|since| ago(known.draining_for).unwrap_or(since));
                 if let Some(watch) = member.probe.and_then(|id| self.probes.get_mut(id))
-                    && known.verdict != Verdict::Unknown
+                    && known.verdict != CheckStatus::Unknown
                 {
                     (watch.verdict, watch.silent) = (known.verdict, known.silent);
                 }

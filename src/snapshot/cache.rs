@@ -1,10 +1,10 @@
 //! Builds each distinct table once, on all cores, however many services use it.
 
 use super::{
-    Backend, Table,
-    table::{Pool, Recipe, Seat},
+    BackendSnapshot, LookupTable,
+    table::{BaseTable, TableMember, TableSpec},
 };
-use crate::config;
+use crate::config::Pool;
 use rayon::prelude::*;
 use std::{
     collections::{HashMap, HashSet},
@@ -13,48 +13,49 @@ use std::{
 };
 
 /// Which of a service's backends form its pool, and which of those serve.
-pub struct Selection {
-    recipe: Recipe,
-    seats: Vec<Seat>,
+pub struct TableRequest {
+    recipe: TableSpec,
+    seats: Vec<TableMember>,
 }
 
-impl Selection {
+impl TableRequest {
     /// `None` if no backend in the pool serves. The pool's members must be in order of name.
     pub fn new(
-        config: &config::Service,
-        backends: &[Backend],
-        in_pool: impl Fn(&Backend) -> bool,
+        pool: &Pool,
+        backends: &[BackendSnapshot],
+        in_pool: impl Fn(&BackendSnapshot) -> bool,
     ) -> Option<Self> {
         let members = || (0..).zip(backends).filter(|(_, backend)| in_pool(backend));
         let seats: Vec<_> =
-            members().map(|(backend, b)| Seat { backend, serving: b.serving }).collect();
-        let recipe = || Recipe::new(config, members().map(|(_, backend)| backend));
+            members().map(|(backend, b)| TableMember { backend, serving: b.serving }).collect();
+        let recipe = || TableSpec::new(pool, members().map(|(_, backend)| backend));
         seats.iter().any(|seat| seat.serving).then(|| Self { recipe: recipe(), seats })
     }
 }
 
 /// The tables that are in use. It keeps none alive.
 #[derive(Clone, Default)]
-pub struct Tables {
-    pools: Shared<Recipe, Pool>,
+pub struct TableCache {
+    pools: WeakCache<TableSpec, BaseTable>,
     /// A table holds its pool, so the pool's address names it for as long as the table lives.
-    tables: Shared<(usize, Vec<Seat>), Table>,
+    tables: WeakCache<(usize, Vec<TableMember>), LookupTable>,
 }
 
-impl Tables {
+impl TableCache {
     /// One table for each selection, in order.
-    pub fn get(&mut self, selections: Vec<Selection>) -> Vec<Arc<Table>> {
+    pub fn get(&mut self, selections: Vec<TableRequest>) -> Vec<Arc<LookupTable>> {
         let (recipes, seats): (Vec<_>, Vec<_>) =
             selections.into_iter().map(|selection| (selection.recipe, selection.seats)).unzip();
-        let pools = self.pools.get(&recipes, |index| Pool::build(&recipes[index]));
+        let pools = self.pools.get(&recipes, |index| BaseTable::build(&recipes[index]));
         let keys: Vec<_> = pools.iter().map(|pool| Arc::as_ptr(pool).addr()).zip(seats).collect();
-        self.tables.get(&keys, |index| Table::build(pools[index].clone(), keys[index].1.clone()))
+        self.tables
+            .get(&keys, |index| LookupTable::build(pools[index].clone(), keys[index].1.clone()))
     }
 }
 
-struct Shared<K, V>(HashMap<K, Weak<V>>);
+struct WeakCache<K, V>(HashMap<K, Weak<V>>);
 
-impl<K: Clone + Eq + Hash, V: Send + Sync> Shared<K, V> {
+impl<K: Clone + Eq + Hash, V: Send + Sync> WeakCache<K, V> {
     /// Each key's value. `build` is given the index of one key of each kind that has none yet.
     fn get(&mut self, keys: &[K], build: impl Fn(usize) -> V + Sync) -> Vec<Arc<V>> {
         self.0.retain(|_, value| value.strong_count() > 0);
@@ -76,13 +77,13 @@ impl<K: Clone + Eq + Hash, V: Send + Sync> Shared<K, V> {
     }
 }
 
-impl<K, V> Default for Shared<K, V> {
+impl<K, V> Default for WeakCache<K, V> {
     fn default() -> Self {
         Self(HashMap::new())
     }
 }
 
-impl<K: Clone, V> Clone for Shared<K, V> {
+impl<K: Clone, V> Clone for WeakCache<K, V> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
