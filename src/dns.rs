@@ -1,7 +1,8 @@
-//! Looks up backends' DNS names, and asks again when their TTLs end.
+//! DNS as a source of endpoints: looks up backends' names, and asks again when their TTLs end.
 //!
 //! Unless the config names its own servers, the addresses come from the host's resolver, so they
-//! are those that every other program gets. That gives no TTL, so the name servers are asked too.
+//! are the same as every other program gets. That resolver gives no TTL, so the name servers are
+//! also asked, for the TTL.
 
 mod answer;
 mod records;
@@ -41,19 +42,20 @@ static IN_FLIGHT: Semaphore = Semaphore::const_new(128);
 pub async fn follow(
     host: &Name,
     servers: &[SocketAddr],
-    stored: &SavedAddresses,
+    files: &SavedAddresses,
     mut known: BTreeSet<IpAddr>,
     send: impl Fn(SourceUpdate),
 ) {
     let mut report = move |answer: DnsAnswer| send(answer.into_update(host, &mut known));
-    let mut saved = stored.load(host).await;
+    let mut saved = files.load(host).await;
     let mut is_first = true;
     loop {
         let permit = IN_FLIGHT.acquire().await;
         let (mut answer, mut ttl) = resolve(host, servers).await;
         let is_good = answer.failure().is_none();
         if std::mem::take(&mut is_first) {
-            // A start does not wait for the TTL, and does without DNS if it must.
+            // Report the first answer without waiting for its TTL. If DNS has failed, start with
+            // the saved addresses.
             report(if is_good || saved.is_empty() {
                 answer.clone()
             } else {
@@ -67,7 +69,7 @@ pub async fn follow(
         let addresses = answer.addresses();
         report(answer);
         if is_good && addresses != saved {
-            stored.save(host, &addresses).await;
+            files.save(host, &addresses).await;
             saved = addresses;
         }
         sleep(ttl.clamp(SHORTEST_TTL, LONGEST_TTL)).await;
@@ -91,7 +93,8 @@ pub async fn resolve_all(
     lookups.join_all().await
 }
 
-/// Asks `servers`, or else the host's resolver. Returns when to ask again, if nothing more is learnt.
+/// Asks `servers`, or the host's resolver if there are none. Also returns how long the answer is
+/// valid. For the host's resolver, that is only a default.
 async fn resolve(host: &str, servers: &[SocketAddr]) -> (DnsAnswer, Duration) {
     if !servers.is_empty() {
         return records::ask(host, servers).await;
@@ -102,7 +105,8 @@ async fn resolve(host: &str, servers: &[SocketAddr]) -> (DnsAnswer, Duration) {
     }
 }
 
-/// The call cannot be cancelled, so it has a thread that an exit does not wait for.
+/// `getaddrinfo` cannot be cancelled, so it runs on its own thread, which does not delay the
+/// process's exit.
 async fn getaddrinfo(host: String) -> Result<BTreeSet<IpAddr>, String> {
     let (sender, result) = oneshot::channel();
     let call = move || drop(sender.send((host, 0).to_socket_addrs()));
@@ -117,7 +121,8 @@ async fn getaddrinfo(host: String) -> Result<BTreeSet<IpAddr>, String> {
     }
 }
 
-/// Holds the host's `answer` against the name servers' records. Returns how long it is good for.
+/// Compares the `answer` of the host's resolver with the name servers' records. Returns how long
+/// the answer is valid.
 fn compare(answer: &mut DnsAnswer, (records, ttl): (DnsAnswer, Duration)) -> Duration {
     let (ours, theirs) = (answer.addresses(), records.addresses());
     if !ours.is_disjoint(&theirs) {

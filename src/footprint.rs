@@ -1,5 +1,5 @@
-//! How much memory a config would take, so that one which does not fit is refused before it is
-//! built. An allocation that fails, or the kernel's out-of-memory killer, would end the process.
+//! Estimates the memory that a config needs, so that one that does not fit is refused before it is
+//! built. Otherwise a failed allocation or the kernel's out-of-memory killer would end the process.
 //!
 //! The estimates are meant to be somewhat high.
 
@@ -16,7 +16,8 @@ const MIB: u64 = 1 << 20;
 /// can still have a backend drained or replaced.
 pub const SMALL: u64 = 4 * MIB;
 
-/// A pool's table, and the one that stands in for it while some of its backends do not serve.
+/// A pool's base table, and the lookup table that is derived from it while some backends do not
+/// serve.
 const TABLE_PER_SLOT: u64 = 4;
 /// What one thread needs while it builds a table or compares two.
 const SCRATCH_PER_SLOT: u64 = 12;
@@ -29,7 +30,8 @@ const KERNEL_PER_SLOT: u64 = 20;
 const NAT_PER_FLOW: u64 = 120;
 const DIRECT_PER_FLOW: u64 = 32;
 
-/// Fails if `bytes` more do not fit in `room`, which is only read for work that is not small.
+/// Fails if `bytes` is more than the free memory that `room` reports. Up to [`SMALL`], it does not
+/// check.
 pub fn ensure_fits(what: &str, bytes: u64, room: fn() -> Option<FreeMemory>) -> anyhow::Result<()> {
     let Some(FreeMemory { free, limit }) = (bytes > SMALL).then(room).flatten() else {
         return Ok(());
@@ -44,18 +46,19 @@ pub fn ensure_fits(what: &str, bytes: u64, room: fn() -> Option<FreeMemory>) -> 
     Ok(())
 }
 
-/// What reading `text` as a config takes. Each value and each table costs far more than its text.
+/// The memory needed to parse `text`. Each TOML value and table needs far more than its text.
 pub fn of_parsing(text: &str) -> u64 {
     let items = text.bytes().filter(|byte| b",=[{".contains(byte)).count() as u64;
     text.len() as u64 * 16 + items * 512
 }
 
-/// What `next` takes beside `current`, which stays in memory until `next` is live.
+/// The extra memory that `next` needs. `current` stays in memory until `next` is live.
 pub fn of_change(current: &Config, next: &Config) -> u64 {
     in_process(current, next) + in_kernel(current, next)
 }
 
-/// What a successor takes. It shares the kernel's tables with this process, and nothing else.
+/// The memory that the new process of an upgrade needs. It shares only the kernel's tables with
+/// this one.
 pub fn of_upgrade(current: &Config, next: &Config) -> u64 {
     in_process(&Config::default(), next) + in_kernel(current, next)
 }
@@ -98,7 +101,7 @@ fn flow_tables(config: &Config) -> u64 {
     u64::from(config.packet.flows) * per_flow
 }
 
-/// The services of `next` that are new or different, each after the one that it replaces.
+/// Each service of `next` that is new or changed, paired with the one that it replaces.
 fn changed<'a>(
     current: &'a Config,
     next: &'a Config,

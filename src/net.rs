@@ -1,4 +1,4 @@
-//! What probes, the proxy and the commands all need of the host's sockets.
+//! Socket helpers that probes, the proxy and the commands share.
 
 use crate::{config::Protocol, host::netlink::Netlink};
 use ipnet::IpNet;
@@ -18,7 +18,7 @@ pub fn socket(address: SocketAddr, protocol: Protocol) -> io::Result<Socket> {
     Socket::new(Domain::for_address(address), kind.nonblocking(), None)
 }
 
-/// The address that this host's routes give its packets to `peer`. Nothing is sent.
+/// The source address that this host would use to send to `peer`. Nothing is sent.
 pub fn source_towards(peer: SocketAddr) -> io::Result<IpAddr> {
     let socket = UdpSocket::from(socket(peer, Protocol::Udp)?);
     socket.connect(peer)?;
@@ -37,7 +37,7 @@ pub fn own_addresses() -> io::Result<Vec<IpNet>> {
             AddressAttribute::Local(ip) | AddressAttribute::Address(ip) => Some(*ip),
             _ => None,
         })?;
-        // The host has the whole of an IPv4 network that is on its loopback interface.
+        // If an IPv4 network is on the loopback interface, all of its addresses are the host's.
         let is_whole = header.index == LOOPBACK && ip.is_ipv4();
         if is_whole { IpNet::new(ip, header.prefix_len).ok() } else { Some(ip.into()) }
     };
@@ -47,7 +47,7 @@ pub fn own_addresses() -> io::Result<Vec<IpNet>> {
     Ok(addresses)
 }
 
-/// Something that this host has run out of. No backend is to blame for one.
+/// A resource that this host has run out of. That is never a backend's fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
     Descriptors,
@@ -56,11 +56,11 @@ pub enum Shortage {
 }
 
 impl Shortage {
-    /// The one that `error` tells of, if any.
+    /// The shortage that `error` reports, if any.
     pub fn of(error: &io::Error) -> Option<Self> {
         match error.raw_os_error()? {
             libc::EMFILE | libc::ENFILE => Some(Self::Descriptors),
-            // From `connect`, TCP says the first and UDP the last.
+            // When ports run out, `connect` gives EADDRNOTAVAIL for TCP and EAGAIN for UDP.
             libc::EADDRNOTAVAIL | libc::EADDRINUSE | libc::EAGAIN => Some(Self::Ports),
             libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC => Some(Self::Memory),
             _ => None,

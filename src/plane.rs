@@ -36,11 +36,12 @@ pub trait DataPlane: Send + Sync {
         true
     }
 
-    /// A successor is about to adopt the state that outlives this process, so leave that alone
-    /// from now on, even on drop.
+    /// In an upgrade, the new process is about to take over the state that is kept in the kernel.
+    /// From now on this plane must not change that state, even when it is dropped.
     fn lend(&self) {}
 
-    /// The successor failed and is dead: take over again. The current snapshot follows.
+    /// The upgrade failed and the new process is dead, so take the state back. The daemon then
+    /// sends the current snapshot again.
     fn reclaim(&self) {}
 }
 
@@ -49,13 +50,13 @@ pub trait DataPlane: Send + Sync {
 /// If a commit fails during a reload, every plane is given the previous snapshot again.
 pub type Commit<'a> = Box<dyn FnOnce() -> anyhow::Result<()> + 'a>;
 
-/// Something that is not as it should be, and that the balancer keeps trying to repair.
+/// A problem on the host that the balancer keeps trying to repair.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fault {
     pub text: String,
     /// Traffic is lost meanwhile, so the balancer is not ready.
     pub stops_traffic: bool,
-    /// A start that meets it fails.
+    /// If it is found while the balancer starts, the start fails.
     #[serde(skip)]
     pub refuses_start: bool,
 }
@@ -74,7 +75,8 @@ impl Fault {
 pub struct RemovedBackend {
     pub service: Name,
     pub address: SocketAddr,
-    /// UDP: the datagrams that have come from it, or 0 if the mode sees none. A rise shows life.
+    /// For UDP: how many datagrams have come from it, or 0 if the mode sees no replies. If the
+    /// count rises, the backend is alive.
     pub replies: u64,
 }
 
@@ -95,8 +97,8 @@ impl Feedback {
         Self(Arc::new(deliver))
     }
 
-    /// The backend refused a connect or did not answer it, or a datagram for it drew an ICMP
-    /// error. This host's own shortages are not reported.
+    /// The backend refused a connect or did not answer it, or a datagram to it caused an ICMP
+    /// error. Do not call this for a shortage on this host.
     pub fn connect_failed(&self, service: &Name, backend: SocketAddr) {
         self.0(ConnectResult { service: service.clone(), backend, succeeded: false });
     }
@@ -137,12 +139,13 @@ pub struct ServiceTraffic {
     pub chains: Option<Chains>,
 }
 
-/// How a service's second chance stands.
+/// The state of a service's second-chance chains.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Chains {
-    /// Slots that name their new owner, and have not yet moved to it.
+    /// Slots whose chain already includes the new owner, but whose new flows still go to the old
+    /// one.
     pub moving_slots: u64,
-    /// How often a slot has forgotten an owner for lack of room.
+    /// How often an earlier owner was dropped from a chain because the chain was full.
     pub forgotten_owners: u64,
 }
 
@@ -160,7 +163,7 @@ pub struct Counters {
     pub packets_out: u64,
     pub bytes_in: u64,
     pub bytes_out: u64,
-    /// Flows begun.
+    /// How many flows have been opened.
     pub flows: u64,
     /// Flows open now, where they are counted.
     pub live_flows: Option<u64>,
@@ -183,7 +186,7 @@ impl std::ops::AddAssign for Counters {
 pub struct FlowTable {
     pub used: u64,
     pub capacity: u64,
-    /// Packets whose flow found no room, and so went by the table alone.
+    /// Packets whose flow did not fit in the flow table. They were sent by the lookup table alone.
     pub untracked_packets: u64,
 }
 

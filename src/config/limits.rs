@@ -40,7 +40,7 @@ pub(super) const POSITIVE: RangeInclusive<u32> = 1..=u32::MAX;
 pub(super) const PORT: RangeInclusive<u16> = 1..=u16::MAX;
 
 /// A value whose range can be checked.
-pub(super) trait Bounded: PartialOrd + Sized {
+pub(super) trait InRange: PartialOrd + Sized {
     fn text(&self) -> String;
 
     fn within(self, range: &RangeInclusive<Self>) -> Result<Self, String> {
@@ -52,7 +52,7 @@ pub(super) trait Bounded: PartialOrd + Sized {
     }
 }
 
-impl Bounded for Duration {
+impl InRange for Duration {
     fn text(&self) -> String {
         humantime::format_duration(*self).to_string()
     }
@@ -60,7 +60,7 @@ impl Bounded for Duration {
 
 macro_rules! bounded_numbers {
     ($($number:ty),*) => {$(
-        impl Bounded for $number {
+        impl InRange for $number {
             fn text(&self) -> String {
                 self.to_string()
             }

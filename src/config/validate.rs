@@ -7,7 +7,7 @@ use super::{
     BackendConfig, Check, DirectOptions, Forwarding, HashOn, Health, Listener, Name, Pool,
     PoolAlgorithm, Protocol, ProxyOptions, ServiceConfig,
     backend::check_one_host,
-    limits::{self, Bounded},
+    limits::{self, InRange},
 };
 use KeyPath::{Backend, HealthKey, Key};
 use maglev_hash::TableSize;
@@ -70,7 +70,7 @@ impl KeyPath {
     }
 
     /// Checks a value's range, if there is a value.
-    fn within<T: Bounded>(self, value: impl Into<Option<T>>, range: RangeInclusive<T>) -> Validity {
+    fn within<T: InRange>(self, value: impl Into<Option<T>>, range: RangeInclusive<T>) -> Validity {
         let value = value.into().map(|value| value.within(&range)).transpose();
         value.map(drop).map_err(|reason| self.invalid(reason))
     }

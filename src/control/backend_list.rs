@@ -1,17 +1,18 @@
-//! Who a service's backends are: the file's, as changed by commands, with DNS names expanded.
+//! A service's list of backends: those in the config, changed by the operator's commands, plus one
+//! for each endpoint of a source.
 
 use super::{Endpoint, EndpointState, loops::Loops, overrides::Override, sources::Sources};
-use crate::config::{self, BackendConfig, BackendTarget, EndpointSource, Name, limits};
+use crate::config::{BackendConfig, BackendTarget, EndpointSource, Name, ServiceConfig, limits};
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     net::SocketAddr,
 };
 
-/// A backend or a DNS name, with its override applied.
+/// A backend or a source, with its override applied.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ListedBackend {
     pub backend: BackendConfig,
-    /// Its weight were it not overridden.
+    /// Its weight without the override.
     pub listed_weight: u32,
     pub drained: bool,
     pub removed: bool,
@@ -20,9 +21,9 @@ pub struct ListedBackend {
     pub state: EndpointState,
     /// It is left out, since it would send flows back to this service.
     pub loops: bool,
-    /// The name under which its override is filed, if it has one.
+    /// The key of its override, if it has one.
     pub overridden_as: Option<Name>,
-    /// The index of the DNS name's entry that it came from.
+    /// If it came from a source, the index of that source's entry.
     source: Option<usize>,
 }
 
@@ -70,39 +71,39 @@ pub struct BackendList {
 impl BackendList {
     /// Fails if the overrides ask for more than the service's table can hold.
     pub(super) fn new(
-        service: &config::ServiceConfig,
+        service: &ServiceConfig,
         overrides: &BTreeMap<Name, Override>,
         sources: &Sources,
     ) -> Result<Self, String> {
         let unlisted =
             |name: &Name| service.pool.backends.binary_search_by(|b| b.name.cmp(name)).is_err();
-        let strays = overrides.iter().filter(|(name, _)| unlisted(name));
-        let strays = strays.map(|(name, change)| (&change.address, name)).collect();
-        let mut draft = ListBuilder {
+        let by_old_address = overrides.iter().filter(|(name, _)| unlisted(name));
+        let by_old_address = by_old_address.map(|(name, change)| (&change.address, name)).collect();
+        let mut builder = ListBuilder {
             service,
             overrides,
-            strays,
+            by_old_address,
             list: Self::default(),
-            taken: Taken::default(),
+            claimed: Claimed::default(),
         };
         for backend in &service.pool.backends {
-            draft.admit(ListedBackend::new(backend.clone()))?;
+            builder.admit(ListedBackend::new(backend.clone()))?;
         }
         for (name, change) in overrides.iter().filter(|(_, change)| change.added) {
             match service.target(&change.address).map(BackendConfig::new) {
                 Ok(plain) => {
                     let backend =
                         BackendConfig { name: name.clone(), backup: change.backup, ..plain };
-                    draft
+                    builder
                         .admit(ListedBackend { by_command: true, ..ListedBackend::new(backend) })?;
                 }
-                Err(why) => draft.list.warnings.push(format!("{name:?} is left out: {why}")),
+                Err(why) => builder.list.warnings.push(format!("{name:?} is left out: {why}")),
             }
         }
-        for index in 0..draft.list.entries.len() {
-            draft.expand(index, sources);
+        for index in 0..builder.list.entries.len() {
+            builder.expand(index, sources);
         }
-        Ok(draft.list)
+        Ok(builder.list)
     }
 
     pub(super) fn leave_out(&mut self, loops: &Loops) {
@@ -116,19 +117,19 @@ impl BackendList {
     }
 
     /// The entry with this name, or else at this address.
-    pub fn find(&self, service: &config::ServiceConfig, text: &str) -> Option<&ListedBackend> {
+    pub fn find(&self, service: &ServiceConfig, text: &str) -> Option<&ListedBackend> {
         self.entries.iter().find(|entry| &*entry.backend.name == text).or_else(|| {
             let target = service.target(text.trim()).ok()?;
             self.entries.iter().find(|entry| entry.backend.target == target)
         })
     }
 
-    /// The DNS name's entry that this one came from.
+    /// The entry of the source that `entry` came from.
     pub fn source_of(&self, entry: &ListedBackend) -> Option<&ListedBackend> {
         entry.source.map(|index| &self.entries[index])
     }
 
-    /// The address of the backend with this name, or those of the DNS name.
+    /// The address of the backend with this name. For a source, the addresses of all its backends.
     pub fn addresses_of(&self, name: &Name) -> Vec<SocketAddr> {
         let named = |entry: &ListedBackend| entry.backend.name == *name;
         let entries =
@@ -143,16 +144,17 @@ impl BackendList {
 }
 
 struct ListBuilder<'a> {
-    service: &'a config::ServiceConfig,
+    service: &'a ServiceConfig,
     overrides: &'a BTreeMap<Name, Override>,
-    /// The names of overrides that match no name in the file, by address.
-    strays: HashMap<&'a Name, &'a Name>,
+    /// Overrides whose name is not in the config, by address. With these, an override still applies
+    /// to a backend that the config has renamed.
+    by_old_address: HashMap<&'a Name, &'a Name>,
     list: BackendList,
-    taken: Taken,
+    claimed: Claimed,
 }
 
 #[derive(Default)]
-struct Taken {
+struct Claimed {
     names: HashSet<Name>,
     targets: HashSet<BackendTarget>,
     members: usize,
@@ -160,7 +162,8 @@ struct Taken {
 }
 
 impl ListBuilder<'_> {
-    /// The first claim on a name or an address wins: the file's, then a command's, then DNS's.
+    /// Adds an entry, unless an earlier one has its name or its address. The config's backends are
+    /// added first, then those of commands, then those of sources.
     fn admit(&mut self, mut entry: ListedBackend) -> Result<(), String> {
         if let Some((key, change)) = self.override_for(&entry.backend) {
             entry.backend.weight = change.weight.unwrap_or(entry.backend.weight);
@@ -168,28 +171,28 @@ impl ListBuilder<'_> {
             entry.removed |= change.removed;
             entry.overridden_as = Some(key.clone());
         }
-        let (taken, backend) = (&mut self.taken, &entry.backend);
-        if taken.names.contains(&backend.name) || taken.targets.contains(&backend.target) {
+        let (claimed, backend) = (&mut self.claimed, &entry.backend);
+        if claimed.names.contains(&backend.name) || claimed.targets.contains(&backend.target) {
             return Ok(());
         }
         if entry.member().is_some() {
             let (members, weight) =
-                (taken.members + 1, taken.weight + u64::from(backend.weight.max(1)));
+                (claimed.members + 1, claimed.weight + u64::from(backend.weight.max(1)));
             self.service.pool.can_hold(members, weight)?;
-            (taken.members, taken.weight) = (members, weight);
+            (claimed.members, claimed.weight) = (members, weight);
         }
-        taken.names.insert(backend.name.clone());
-        taken.targets.insert(backend.target.clone());
+        claimed.names.insert(backend.name.clone());
+        claimed.targets.insert(backend.target.clone());
         self.list.entries.push(entry);
         Ok(())
     }
 
     fn override_for(&self, backend: &BackendConfig) -> Option<(&Name, &Override)> {
-        let stray = || {
-            let address = (!self.strays.is_empty()).then(|| backend.target.name())?;
-            self.overrides.get_key_value(*self.strays.get(&address)?)
+        let renamed = || {
+            let address = (!self.by_old_address.is_empty()).then(|| backend.target.name())?;
+            self.overrides.get_key_value(*self.by_old_address.get(&address)?)
         };
-        self.overrides.get_key_value(&backend.name).or_else(stray)
+        self.overrides.get_key_value(&backend.name).or_else(renamed)
     }
 
     /// Adds a backend for each endpoint of the entry at `index`, if that entry is a source.

@@ -3,9 +3,11 @@
 mod backend_list;
 mod failures;
 mod loops;
+mod member;
 mod overrides;
 mod plan;
 mod probes;
+mod publish;
 mod removed;
 mod saved;
 mod service;
@@ -24,12 +26,10 @@ pub use sources::{Endpoint, EndpointState, SourceUpdate};
 use crate::{
     config::{BackendTarget, Config, EndpointSource, Name, Protocol},
     plane::{ConnectResult, RemovedBackend},
-    snapshot::{self, SlotMoves, Snapshot, TableCache},
+    snapshot::{Snapshot, TableCache},
 };
-use backend_list::ListedBackend;
 use ipnet::IpNet;
-use probes::{CheckStatus, Probes, StatusChange};
-use rayon::prelude::*;
+use probes::{CheckVerdict, Probes, VerdictChange};
 use service::ServiceState;
 use sources::{SourceState, Sources};
 use std::{
@@ -39,15 +39,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long a new reason for a failure waits, so that reasons which keep changing cost little.
-const NEW_REASON: Duration = Duration::from_secs(1);
+/// When a backend that is down fails for another reason, the new reason is published after this
+/// delay. So reasons that keep changing do not cause a snapshot each.
+const NEW_REASON_DELAY: Duration = Duration::from_secs(1);
 
 /// Owns everything that decides where flows go.
 ///
-/// The caller runs the [`probes`](Self::probes), follows the [`sources`](Self::sources), and reports
-/// what it finds. After each batch of events, and at [`next_deadline`](Self::next_deadline), it
-/// calls [`publish`](Self::publish). Changes that can be refused return a new `Control` and leave
-/// this one alone, so the caller keeps whichever one the data planes accepted.
+/// The caller runs the [`probes`](Self::probes), follows the [`sources`](Self::sources), and
+/// reports what it finds. After each batch of events, and at
+/// [`next_deadline`](Self::next_deadline), it calls [`publish`](Self::publish). A change that can
+/// be refused returns a new `Control` and does not touch this one. The caller keeps the one that
+/// the data planes accepted.
 #[derive(Clone, Default)]
 pub struct Control {
     config: Arc<Config>,
@@ -60,13 +62,13 @@ pub struct Control {
     own_addresses: Vec<IpNet>,
     tables: TableCache,
     snapshot: Arc<Snapshot>,
-    /// Whether rosters changed since the probes were assigned to their services.
-    reassign: bool,
+    /// A backend list has changed since [`Self::reconcile`] last ran.
+    needs_reconcile: bool,
     work_version: u64,
     notices: Vec<Notice>,
 }
 
-/// Something that an operator would want to hear of.
+/// A message for the operator's log.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Notice {
     pub warning: bool,
@@ -78,7 +80,8 @@ impl Control {
         Self { overrides: Arc::new(overrides), ..Self::default() }.reloaded(config, Vec::new(), now)
     }
 
-    /// This state under another config. Services are matched by listener, and else by name.
+    /// Returns a copy of this state that uses another config. Old and new services are matched by
+    /// listener first, and then by name.
     ///
     /// `updates` are for the sources that are new in `config`. Without them, a service would have
     /// no backends until its new source reports.
@@ -109,10 +112,10 @@ impl Control {
             }
             in_service.extend((!service.members.is_empty()).then_some(index));
             service.config = config.clone();
-            next.enrol(index, now)?;
+            next.rebuild_backend_list(index, now)?;
         }
         next.config = Arc::new(config);
-        next.assign(now);
+        next.reconcile(now);
         next.check_loops()?;
         for ServiceState { config, members, list, .. } in
             in_service.iter().map(|&i| &next.services[i])
@@ -127,34 +130,15 @@ impl Control {
     /// Takes the addresses that this host has now. A backend that has become one of this
     /// balancer's own listeners is left out, if flows would loop.
     pub fn set_own_addresses(&mut self, addresses: Vec<IpNet>, now: Instant) {
-        self.reassign |= mem::replace(&mut self.own_addresses, addresses) != self.own_addresses;
-        if self.reassign {
-            self.assign(now);
+        self.needs_reconcile |=
+            mem::replace(&mut self.own_addresses, addresses) != self.own_addresses;
+        if self.needs_reconcile {
+            self.reconcile(now);
         }
     }
 
-    /// Fails if a backend that the file lists by address would make flows loop.
-    pub fn check_loops(&self) -> Result<(), String> {
-        let mut listed =
-            self.loops().filter(|(entry, _)| !entry.by_command && !entry.is_discovered());
-        listed.next().map_or(Ok(()), |(_, why)| Err(why))
-    }
-
-    /// Why each backend that would make flows loop is left out.
-    pub fn loop_warnings(&self) -> impl Iterator<Item = String> {
-        self.loops().map(|(_, why)| why)
-    }
-
-    fn loops(&self) -> impl Iterator<Item = (&ListedBackend, String)> {
-        self.services.iter().filter(|service| !service.loops.is_empty()).flat_map(|service| {
-            service.list.entries.iter().filter_map(|entry| {
-                let why = service.loops.get(&entry.backend.target.address()?)?;
-                Some((entry, format!("service {:?}: {why}", service.config.name)))
-            })
-        })
-    }
-
-    /// This state after an operator's command, and the name of the backend concerned.
+    /// Returns a copy of this state with an operator's command applied, and the name of the backend
+    /// that the command was about.
     pub fn commanded(
         &self,
         command: &BackendCommand,
@@ -174,8 +158,8 @@ impl Control {
             let service = &self.services[index];
             overrides.apply(command, &service.config, &service.list)?
         };
-        index.map_or(Ok(()), |index| next.enrol(index, now))?;
-        next.assign(now);
+        index.map_or(Ok(()), |index| next.rebuild_backend_list(index, now))?;
+        next.reconcile(now);
         let known: HashSet<_> = self.loop_warnings().collect();
         let new_loop = next.loop_warnings().find(|why| !known.contains(why));
         new_loop.map_or(Ok((next, name)), Err)
@@ -185,17 +169,17 @@ impl Control {
     pub fn probed(&mut self, id: ProbeId, outcome: ProbeResult, now: Instant) {
         let Some(watch) = self.probes.get_mut(id) else { return };
         let was_silent = watch.silent;
-        let Some(news) = watch.record(outcome) else { return };
+        let Some(change) = watch.record(outcome) else { return };
         let (address, verdict) =
             (BackendTarget::Address(watch.probe.address).name(), watch.verdict.clone());
         let users = watch.users.clone();
-        let StatusChange::Status(old) = news else {
-            let due = if watch.silent == was_silent { now + NEW_REASON } else { now };
+        let VerdictChange::Verdict(old) = change else {
+            let due = if watch.silent == was_silent { now + NEW_REASON_DELAY } else { now };
             return users.iter().for_each(|&index| self.services[index].wake(due));
         };
         for &index in &users {
             match old {
-                CheckStatus::Unknown => self.services[index].first_result(now),
+                CheckVerdict::Unknown => self.services[index].first_result(now),
                 _ => self.services[index].wake(now),
             }
         }
@@ -204,15 +188,15 @@ impl Control {
             _ => format!("{} services", users.len()),
         };
         match (old, verdict) {
-            (_, CheckStatus::Down(why)) => {
+            (_, CheckVerdict::Down(why)) => {
                 self.warn(format!("{}: {address} is down: {why}", whose()))
             }
-            (CheckStatus::Down(_), _) => self.tell(format!("{}: {address} is up", whose())),
+            (CheckVerdict::Down(_), _) => self.inform(format!("{}: {address} is up", whose())),
             _ => {}
         }
     }
 
-    /// Takes a pass from before the probe was watched as its first result.
+    /// Counts a check that passed before the probe was added as the probe's first result.
     pub fn passed_already(&mut self, probe: &Probe, now: Instant) {
         if let Some(id) = self.probes.awaiting(probe) {
             self.probed(id, ProbeResult::Passed, now);
@@ -228,11 +212,12 @@ impl Control {
         }
         if state.failure.is_none() {
             let endpoints: Vec<_> = state.endpoints().iter().map(Endpoint::to_string).collect();
-            self.tell(format!("{source} resolves to [{}]", endpoints.join(", ")));
+            self.inform(format!("{source} resolves to [{}]", endpoints.join(", ")));
         }
         for index in 0..self.services.len() {
             if self.services[index].list.sources().any(|used| *used == source) {
-                self.enrol(index, now).expect("endpoints that do not fit are left out");
+                self.rebuild_backend_list(index, now)
+                    .expect("endpoints that do not fit are left out");
             }
         }
     }
@@ -251,8 +236,8 @@ impl Control {
         }
     }
 
-    /// Takes every removed backend that a data plane may still send to. Call it about once a
-    /// second. A backend need not be one that this control plane has known.
+    /// Takes the list of removed backends that a data plane may still send to. Call it about once a
+    /// second. The list may include backends that only an earlier process knew.
     pub fn still_in_use(&mut self, backends: &[RemovedBackend], now: Instant) {
         let mut in_use = vec![HashMap::new(); self.services.len()];
         for RemovedBackend { service, address, replies } in backends {
@@ -261,63 +246,16 @@ impl Control {
             }
         }
         for (service, in_use) in self.services.iter_mut().zip(in_use) {
-            self.reassign |= service.follow_removed(&in_use, &mut self.probes, now);
+            self.needs_reconcile |= service.follow_removed(&in_use, &mut self.probes, now);
         }
     }
 
-    /// The next snapshot, if anything that it holds has changed.
-    pub fn publish(&mut self, now: Instant) -> Option<Arc<Snapshot>> {
-        if self.reassign {
-            self.assign(now);
-        }
-        let (mut drafts, mut selections) = (Vec::new(), Vec::new());
-        for service in self.services.iter_mut().filter(|s| s.due.is_some_and(|due| due <= now)) {
-            let (draft, selection) = service.decide(&self.probes, &self.sources, now);
-            drafts.push((service, draft, selection.is_some()));
-            selections.extend(selection);
-        }
-        if !selections.is_empty() {
-            let tables = self.tables.get(selections);
-            let serving = drafts.iter_mut().filter(|(.., serves)| *serves);
-            serving.zip(tables).for_each(|((_, draft, _), table)| draft.table = Some(table));
-        }
-        drafts.retain(|(service, draft, _)| service.published.as_deref() != Some(draft));
-        if drafts.is_empty() && Arc::ptr_eq(&self.config, &self.snapshot.config) {
-            return None;
-        }
-
-        let changes =
-            drafts.iter().map(|(service, draft, _)| (service.published.as_deref(), draft));
-        let shifts = shifts(changes, now);
-        for ((service, mut draft, _), shift) in drafts.into_iter().zip(shifts) {
-            let refusing =
-                |service: &snapshot::ServiceSnapshot| service.table.is_none() && !service.starting;
-            if refusing(&draft) && !service.published.as_deref().is_some_and(refusing) {
-                let text = format!("service {:?} has no backend for new flows", draft.config.name);
-                self.notices.push(Notice { warning: true, text });
-            }
-            let moved = shift.as_deref().map(SlotMoves::slots_moved);
-            if moved != Some(0) {
-                draft.last_moves = shift;
-            }
-            service.slots_moved += moved.unwrap_or(0);
-            draft.slots_moved = service.slots_moved;
-            service.published = Some(Arc::new(draft));
-        }
-        self.snapshot = Arc::new(Snapshot {
-            generation: self.snapshot.generation + 1,
-            config: self.config.clone(),
-            services: self.services.iter().filter_map(|s| s.published.clone()).collect(),
-        });
-        Some(self.snapshot.clone())
-    }
-
-    /// When [`publish`](Self::publish) may have news even if nothing else happens.
+    /// The next time at which [`publish`](Self::publish) must be called, even if no event comes.
     pub fn next_deadline(&self) -> Option<Instant> {
         self.services.iter().filter_map(|service| service.due).min()
     }
 
-    /// Whether every backend has had its first lookup and its first check.
+    /// Whether every source has reported, and every backend has had its first check.
     pub fn is_settled(&self) -> bool {
         !self.sources.values().any(SourceState::is_pending) && !self.probes.any_unknown()
     }
@@ -331,12 +269,12 @@ impl Control {
         &self.overrides
     }
 
-    /// Each service's roster, in the snapshot's order.
+    /// Each service's backend list, in the snapshot's order.
     pub fn backend_lists(&self) -> Vec<Arc<BackendList>> {
         self.services.iter().map(|service| service.list.clone()).collect()
     }
 
-    /// The probes to run, service by service. A shared one comes once for each service.
+    /// The probes to run. A probe that several services share appears once for each of them.
     pub fn probes(&self) -> impl Iterator<Item = (ProbeId, &Arc<Probe>)> {
         let ids = self.services.iter().flat_map(ServiceState::probes);
         ids.filter_map(|id| Some((id, self.probes.probe(id)?)))
@@ -347,7 +285,7 @@ impl Control {
         self.sources.iter().map(|(source, state)| (source, state.endpoints()))
     }
 
-    /// Changes whenever the probes or the hosts may have.
+    /// A number that changes whenever the probes or the sources may have changed.
     pub fn work_version(&self) -> u64 {
         self.work_version
     }
@@ -356,8 +294,8 @@ impl Control {
         mem::take(&mut self.notices)
     }
 
-    /// Works out again who a service's backends are.
-    fn enrol(&mut self, index: usize, now: Instant) -> Result<(), String> {
+    /// Builds a service's backend list again, from its config, its overrides and its sources.
+    fn rebuild_backend_list(&mut self, index: usize, now: Instant) -> Result<(), String> {
         let service = &mut self.services[index];
         let about = |text: &String| format!("service {:?}: {text}", service.config.name);
         let overrides = self.overrides.of(&service.config.name);
@@ -366,64 +304,39 @@ impl Control {
         list.leave_out(&service.loops);
         let new = list.warnings.iter().filter(|text| !service.list.warnings.contains(text));
         self.notices.extend(new.map(|text| Notice { warning: true, text: about(text) }));
-        service.enrol(list, &mut self.probes, now);
-        if mem::take(&mut self.probes.overtaken) {
+        service.set_backends(list, &mut self.probes, now);
+        if mem::take(&mut self.probes.verdict_was_inherited) {
             self.services.iter_mut().for_each(|service| service.wake(now));
         }
-        self.reassign = true;
+        self.needs_reconcile = true;
         Ok(())
     }
 
-    /// Leaves out the backends that would loop, and keeps just the probes and lookups that some
-    /// service needs.
-    fn assign(&mut self, now: Instant) {
+    /// Does the work that spans services: leaves out the backends that would cause loops, and drops
+    /// the probes and sources that no service needs.
+    fn reconcile(&mut self, now: Instant) {
         let loops = loops::find(&self.services, &self.own_addresses);
         for (index, loops) in loops.into_iter().enumerate() {
             if mem::replace(&mut self.services[index].loops, loops) != self.services[index].loops {
-                self.enrol(index, now).expect("the same roster was accepted before");
+                self.rebuild_backend_list(index, now).expect("the same list was accepted before");
             }
         }
         let services = self.services.iter().enumerate();
-        self.probes.assign(
+        self.probes.set_users(
             services.flat_map(|(index, service)| service.probes().map(move |id| (index, id))),
         );
         let used = self.services.iter().flat_map(|service| service.list.sources());
         let known = |source| self.sources.get(source).cloned().unwrap_or_default();
         self.sources = used.map(|source| (source.clone(), known(source))).collect();
-        self.reassign = false;
+        self.needs_reconcile = false;
         self.work_version += 1;
     }
 
-    fn tell(&mut self, text: String) {
+    fn inform(&mut self, text: String) {
         self.notices.push(Notice { warning: false, text });
     }
 
     fn warn(&mut self, text: String) {
         self.notices.push(Notice { warning: true, text });
     }
-}
-
-/// Which slots each change gives to another backend. Services that share a pool share the answer.
-fn shifts<'a>(
-    changes: impl Iterator<
-        Item = (Option<&'a snapshot::ServiceSnapshot>, &'a snapshot::ServiceSnapshot),
-    >,
-    now: Instant,
-) -> Vec<Option<Arc<SlotMoves>>> {
-    let table =
-        |service: &snapshot::ServiceSnapshot| service.table.as_ref().map(|t| Arc::as_ptr(t).addr());
-    let mut distinct = HashMap::new();
-    let keys: Vec<_> = changes
-        .map(|(old, new)| {
-            let old = old.filter(|old| !old.starting)?;
-            let key = (table(old)?, table(new)?);
-            distinct.insert(key, (old, new));
-            Some(key)
-        })
-        .collect();
-    let shifts: HashMap<_, _> = distinct
-        .into_par_iter()
-        .map(|(key, (old, new))| (key, Arc::new(SlotMoves::between(old, new, now))))
-        .collect();
-    keys.iter().map(|key| key.map(|key| shifts[&key].clone())).collect()
 }

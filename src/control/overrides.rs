@@ -1,18 +1,19 @@
-//! What the operator has changed by command, over the top of the file.
+//! Overrides: changes that the operator has made by command. They take precedence over the file.
 
 use super::backend_list::{BackendList, ListedBackend};
-use crate::config::{self, BackendConfig, Name, limits};
+use crate::config::{BackendConfig, Name, ServiceConfig, limits};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fmt, ops::Not};
 
-/// By service, then by backend. One whose backend has left the file is kept for its return.
+/// By service, then by backend. An override is kept when its backend leaves the file, and applies
+/// again if the backend returns.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Overrides(BTreeMap<Name, BTreeMap<Name, Override>>);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Override {
-    /// Where the backend was, so that a drain still finds a machine that the file renames.
+    /// The backend's address. If the file renames the backend, this is how the override finds it.
     pub address: Name,
     /// The file does not list it.
     #[serde(skip_serializing_if = "Not::not")]
@@ -45,10 +46,10 @@ impl fmt::Display for Override {
 #[serde(deny_unknown_fields)]
 pub struct BackendCommand {
     pub action: Action,
-    #[serde(deserialize_with = "config::deserialize_name")]
+    #[serde(deserialize_with = "crate::config::deserialize_name")]
     pub service: String,
     /// A name or an address; for `add`, an address.
-    #[serde(deserialize_with = "config::deserialize_name")]
+    #[serde(deserialize_with = "crate::config::deserialize_name")]
     pub backend: String,
     /// For `weight`, and optionally for `add`.
     pub weight: Option<u32>,
@@ -102,7 +103,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// What it came to, given the override that it left.
+    /// Describes the command's result. `left` is the override that remains after it.
     pub fn outcome(self, left: Option<&Override>) -> String {
         match left {
             Some(left) => left.to_string(),
@@ -134,7 +135,7 @@ impl Overrides {
     pub(super) fn apply(
         &mut self,
         command: &BackendCommand,
-        service: &config::ServiceConfig,
+        service: &ServiceConfig,
         list: &BackendList,
     ) -> Result<Name, String> {
         command.check()?;
@@ -144,12 +145,12 @@ impl Overrides {
             ..entry.overridden_as.as_ref().map(|key| all[key].clone()).unwrap_or_default()
         };
         let (entry, name, change) = if command.action == Action::Add {
-            addition(command, service, list, current)?
+            added_override(command, service, list, current)?
         } else {
             let entry = list.find(service, &command.backend).ok_or_else(|| {
                 format!("service {:?} has no backend {:?}", service.name, command.backend)
             })?;
-            let change = amendment(command, entry, list, current(entry))?;
+            let change = changed_override(command, entry, list, current(entry))?;
             (Some(entry), entry.backend.name.clone(), change)
         };
         if let Some(key) = entry.and_then(|entry| entry.overridden_as.as_ref()) {
@@ -163,9 +164,9 @@ impl Overrides {
 }
 
 /// The override for an `add`, with the backend's name, and its entry if it had been removed.
-fn addition<'a>(
+fn added_override<'a>(
     command: &BackendCommand,
-    service: &config::ServiceConfig,
+    service: &ServiceConfig,
     list: &'a BackendList,
     current: impl Fn(&ListedBackend) -> Override,
 ) -> Result<(Option<&'a ListedBackend>, Name, Override), String> {
@@ -194,7 +195,7 @@ fn addition<'a>(
     ))
 }
 
-fn amendment(
+fn changed_override(
     command: &BackendCommand,
     entry: &ListedBackend,
     list: &BackendList,

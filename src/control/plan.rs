@@ -1,4 +1,5 @@
-//! What a change would move: the share of each service's flows, from whom and to whom.
+//! `maglev plan`: what share of each service's flows a new config would move, and between which
+//! backends.
 
 use super::Control;
 use crate::{config::Name, snapshot::ServiceSnapshot};
@@ -12,9 +13,10 @@ use std::{
     time::Instant,
 };
 
-/// Clients tried where slots cannot be compared. The standard error is at most 0.25%.
+/// How many random clients are tried when two tables cannot be compared slot by slot. The standard
+/// error is at most 0.25%.
 const SAMPLES: usize = 40_000;
-/// In place of a backend's index, where a flow would be refused.
+/// Used instead of a backend's index for a flow that would be refused.
 const REFUSED: u16 = u16::MAX;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,10 +64,10 @@ pub struct ShareChange {
 }
 
 impl Control {
-    /// Compares `next` with this state, supposing that every new backend passes its first check.
+    /// Compares `next` with this state. It assumes that every new backend passes its first check.
     ///
-    /// It works on threads of its own. On the shared ones, the tables that take a failed backend
-    /// out of service would have to wait for it.
+    /// It uses its own thread pool. On the shared pool, it would delay the building of a table that
+    /// takes a failed backend out of service.
     pub fn plan(&self, next: Self, now: Instant) -> Plan {
         match ThreadPoolBuilder::new().build() {
             Ok(threads) => threads.install(|| self.compare_with(next, now)),
@@ -89,13 +91,16 @@ impl Control {
             let about = |text| format!("service {:?}: {text}", service.config.name);
             service.list.warnings.iter().map(about)
         });
-        let lapsing = self.overrides.iter().filter(|(service, ..)| {
+        let unused = self.overrides.iter().filter(|(service, ..)| {
             self.by_name.contains_key(*service) && !next.by_name.contains_key(*service)
         });
-        let lapsing = lapsing.map(|(service, backend, change)| {
-            format!("service {service:?} goes, and its override of {backend:?} ({change}) passes to no other")
+        let unused = unused.map(|(service, backend, change)| {
+            format!(
+                "service {service:?} is removed, so its override of {backend:?} ({change}) will \
+                 no longer apply"
+            )
         });
-        Plan { services: services.collect(), warnings: warnings.chain(lapsing).collect() }
+        Plan { services: services.collect(), warnings: warnings.chain(unused).collect() }
     }
 }
 
@@ -139,7 +144,8 @@ fn moves(old: &ServiceSnapshot, new: &ServiceSnapshot) -> (Vec<PlannedMove>, boo
     let key = |s: &ServiceSnapshot| (s.config.pool.hash_on, s.config.listener, s.slots().len());
     let exact = key(old) == key(new) && !old.slots().is_empty();
     let renumbered = new.renumber(old);
-    // Whoever has no successor gets an index that no backend has, and a refusal stays one.
+    // A backend that `new` lacks is mapped to an unused index, so all its flows count as moved. A
+    // flow that is refused before and after has not moved.
     let successors = renumbered.iter().map(|&index| index.min(REFUSED - 1));
     let successors: Vec<_> = successors.chain([REFUSED]).collect();
     let stays = |from: u16, to| successors[usize::from(from).min(renumbered.len())] == to;
@@ -159,7 +165,8 @@ fn moves(old: &ServiceSnapshot, new: &ServiceSnapshot) -> (Vec<PlannedMove>, boo
     } else {
         (SAMPLES, Either::Right((0..SAMPLES).map(sample)))
     };
-    // Which flows move is too random for a branch: each is written, and only those are kept.
+    // A branch here would often be mispredicted. So every flow is written, and `len` advances only
+    // for one that moves.
     let (mut moved, mut len) = (vec![0; total], 0);
     flows.for_each(|(from, to)| {
         moved[len] = u32::from(from) << 16 | u32::from(to);

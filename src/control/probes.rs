@@ -1,4 +1,5 @@
-//! The probes that backends need, and the verdict that each one's results add up to.
+//! The probes that backends need, and their verdicts. A probe is a check of one backend that runs
+//! again and again. Its verdict (up or down) changes after `rise` or `fall` results in a row.
 
 use crate::{
     config::{
@@ -22,18 +23,21 @@ pub struct Probe {
     /// The backend, on the check's port.
     pub address: SocketAddr,
     pub health: Arc<Health>,
-    /// The DNS name that led here, which an HTTP check asks for unless it has its own `host`.
+    /// The DNS name that the backend came from. An HTTP check asks for it, unless it has its own
+    /// `host`.
     pub host: Option<Name>,
     pub send_proxy: Option<ProxyProtocol>,
-    /// For direct return, the mode and the service's address: each has its own path to test.
+    /// For direct return: the mode and the service's address. The probe takes the same path as that
+    /// service's traffic.
     pub via: Option<(ForwardMode, SocketAddr)>,
-    /// Under NAT, where its traffic comes from. The route to the backend may depend on that.
+    /// For NAT: the service's source addresses. The route to the backend may depend on them.
     pub sources: Vec<IpAddr>,
-    /// It watches a removed backend, which is taken to be up. A listed one must not share that.
+    /// It checks a removed backend, and so starts with the verdict "up". This field keeps a listed
+    /// backend from sharing that verdict.
     removed: bool,
 }
 
-/// A probe whose every result decides alone, once a second.
+/// A check that runs once a second, where one result is enough to change the verdict.
 fn quick(check: Check) -> Arc<Health> {
     let interval = Duration::from_secs(1);
     let (timeout, jitter) = (interval, interval / 10);
@@ -85,8 +89,8 @@ impl Probe {
         }
     }
 
-    /// What this probe becomes once its backend is removed. Second chance only needs to know
-    /// whether the host answers, but needs to know it soon.
+    /// The probe to use after the backend is removed. Second chance needs to know only whether the
+    /// host answers, but needs to know quickly.
     pub(super) fn after_removal(&self, service: &config::ServiceConfig) -> Self {
         let probe = match self.is_neighbour() {
             true => return self.clone(),
@@ -114,8 +118,9 @@ fn via(service: &config::ServiceConfig) -> Option<(ForwardMode, SocketAddr)> {
     service.mode().is_direct_return().then_some((service.mode(), service.listener.address))
 }
 
-/// The probes of the backends that replace others in going from `current` to `next`, less those
-/// that need the packet path. If they pass beforehand, each table changes once and not twice.
+/// The probes of the backends that `next` adds to a service from which it also removes some. If
+/// they pass before the reload, the service's table changes once instead of twice. Probes that need
+/// the packet path are left out.
 pub fn replacements(current: &Snapshot, next: &Config) -> HashSet<Probe> {
     let running: HashMap<_, _> = current.services.iter().map(|s| (&s.config.name, s)).collect();
     let listed = |service: &config::ServiceConfig| -> HashSet<_> {
@@ -132,14 +137,15 @@ pub fn replacements(current: &Snapshot, next: &Config) -> HashSet<Probe> {
     probes
 }
 
-/// The addresses tell probes apart well enough, and a check may hold kilobytes of certificates.
+/// Only the addresses are hashed. That is enough to spread probes out, and a check may hold
+/// kilobytes of certificates.
 impl Hash for Probe {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.address, self.via).hash(state);
     }
 }
 
-/// Never reused, so a late result cannot be taken for another probe's.
+/// An id is never reused, so a late result cannot be counted for another probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ProbeId(u64);
 
@@ -147,18 +153,18 @@ pub struct ProbeId(u64);
 #[derive(Clone, Debug, PartialEq)]
 pub enum ProbeResult {
     Passed,
-    /// Nothing speaks against the backend, and nothing shows that it is alive.
+    /// There is no sign that the backend is down, but also no proof that it is alive.
     Presumed,
-    /// Its host answered, but not as it should.
+    /// Its host answered, but the answer was wrong.
     Failed(String),
     /// Its host did not answer at all.
     Silent(String),
-    /// This host ran short of something, which says nothing about the backend.
+    /// This host lacked a resource, such as a free port. That says nothing about the backend.
     NotRun(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub enum CheckStatus {
+pub enum CheckVerdict {
     #[default]
     Unknown,
     Up,
@@ -168,10 +174,10 @@ pub enum CheckStatus {
 #[derive(Clone)]
 pub(super) struct ProbeState {
     pub probe: Arc<Probe>,
-    pub verdict: CheckStatus,
-    /// The latest result was silence.
+    pub verdict: CheckVerdict,
+    /// The latest result was [`ProbeResult::Silent`].
     pub silent: bool,
-    /// The latest result was only a presumption, or there has been none.
+    /// The latest result was [`ProbeResult::Presumed`], or there has been no result yet.
     presumed: bool,
     /// Results in a row that disagree with the verdict.
     streak: u32,
@@ -180,41 +186,41 @@ pub(super) struct ProbeState {
 }
 
 /// What a result has changed.
-pub(super) enum StatusChange {
-    /// There is a new verdict in place of this one.
-    Status(CheckStatus),
+pub(super) enum VerdictChange {
+    /// The verdict has changed. This is the old one.
+    Verdict(CheckVerdict),
     /// The backend is still down, for another reason.
     Reason,
 }
 
 impl ProbeState {
     /// Counts a result.
-    pub fn record(&mut self, outcome: ProbeResult) -> Option<StatusChange> {
-        if matches!(outcome, ProbeResult::NotRun(_)) && self.verdict != CheckStatus::Unknown {
+    pub fn record(&mut self, outcome: ProbeResult) -> Option<VerdictChange> {
+        if matches!(outcome, ProbeResult::NotRun(_)) && self.verdict != CheckVerdict::Unknown {
             return None;
         }
         self.silent = matches!(outcome, ProbeResult::Silent(_));
         self.presumed = outcome == ProbeResult::Presumed;
         let next = match outcome {
-            ProbeResult::Passed | ProbeResult::Presumed => CheckStatus::Up,
+            ProbeResult::Passed | ProbeResult::Presumed => CheckVerdict::Up,
             ProbeResult::Failed(why) | ProbeResult::Silent(why) | ProbeResult::NotRun(why) => {
-                CheckStatus::Down(why.into())
+                CheckVerdict::Down(why.into())
             }
         };
         let needed = match (&self.verdict, &next) {
-            (CheckStatus::Unknown, _) => 1,
-            (CheckStatus::Up, CheckStatus::Down(_)) => self.probe.health.fall,
-            (CheckStatus::Down(_), CheckStatus::Up) => self.probe.health.rise,
+            (CheckVerdict::Unknown, _) => 1,
+            (CheckVerdict::Up, CheckVerdict::Down(_)) => self.probe.health.fall,
+            (CheckVerdict::Down(_), CheckVerdict::Up) => self.probe.health.rise,
             _ => {
                 self.streak = 0;
                 return (mem::replace(&mut self.verdict, next) != self.verdict)
-                    .then_some(StatusChange::Reason);
+                    .then_some(VerdictChange::Reason);
             }
         };
         self.streak += 1;
         (self.streak >= needed).then(|| {
             self.streak = 0;
-            StatusChange::Status(mem::replace(&mut self.verdict, next))
+            VerdictChange::Verdict(mem::replace(&mut self.verdict, next))
         })
     }
 }
@@ -224,16 +230,17 @@ pub(super) struct Probes {
     ids: HashMap<Arc<Probe>, ProbeId>,
     watches: HashMap<ProbeId, ProbeState>,
     issued: u64,
-    /// A probe that other services were waiting on has taken over a verdict.
-    pub overtaken: bool,
+    /// A probe that other services were waiting for has inherited a verdict, so those services must
+    /// be updated.
+    pub verdict_was_inherited: bool,
 }
 
 impl Probes {
-    /// Starts or joins a probe. One that has no verdict yet takes over `known`, so that editing a
-    /// check neither interrupts a healthy backend nor revives a dead one.
-    pub fn watch(&mut self, probe: Probe, known: CheckStatus) -> ProbeId {
+    /// Adds a probe, or finds an equal one. If it has no verdict yet, it inherits `known`. So
+    /// editing a check neither stops a healthy backend nor brings back a dead one.
+    pub fn watch(&mut self, probe: Probe, known: CheckVerdict) -> ProbeId {
         // A backend with no check is up from the first moment.
-        let known = if probe.is_neighbour() { CheckStatus::Up } else { known };
+        let known = if probe.is_neighbour() { CheckVerdict::Up } else { known };
         let probe = Arc::new(probe);
         let id = *self.ids.entry(probe.clone()).or_insert_with(|| {
             self.issued += 1;
@@ -241,22 +248,22 @@ impl Probes {
         });
         let fresh = || ProbeState {
             probe,
-            verdict: CheckStatus::Unknown,
+            verdict: CheckVerdict::Unknown,
             silent: false,
             presumed: true,
             streak: 0,
             users: Vec::new(),
         };
         let watch = self.watches.entry(id).or_insert_with(fresh);
-        if watch.verdict == CheckStatus::Unknown && known != CheckStatus::Unknown {
+        if watch.verdict == CheckVerdict::Unknown && known != CheckVerdict::Unknown {
             watch.verdict = known;
-            self.overtaken |= !watch.users.is_empty();
+            self.verdict_was_inherited |= !watch.users.is_empty();
         }
         id
     }
 
-    /// Records which service uses which probe, and forgets the probes that none does.
-    pub fn assign(&mut self, uses: impl Iterator<Item = (usize, ProbeId)>) {
+    /// Records which services use each probe, and drops the probes that no service uses.
+    pub fn set_users(&mut self, uses: impl Iterator<Item = (usize, ProbeId)>) {
         self.watches.values_mut().for_each(|watch| watch.users.clear());
         for (service, id) in uses {
             self.get_mut(id).into_iter().for_each(|watch| watch.users.push(service));
@@ -271,7 +278,7 @@ impl Probes {
 
     /// The id of `probe`, if it is watched and has no verdict yet.
     pub fn awaiting(&self, probe: &Probe) -> Option<ProbeId> {
-        self.ids.get(probe).copied().filter(|&id| *self.verdict(Some(id)) == CheckStatus::Unknown)
+        self.ids.get(probe).copied().filter(|&id| *self.verdict(Some(id)) == CheckVerdict::Unknown)
     }
 
     pub fn get_mut(&mut self, id: ProbeId) -> Option<&mut ProbeState> {
@@ -279,19 +286,19 @@ impl Probes {
     }
 
     /// A backend with no probe is up.
-    pub fn verdict(&self, id: Option<ProbeId>) -> &CheckStatus {
-        self.get(id).map_or(&CheckStatus::Up, |watch| &watch.verdict)
+    pub fn verdict(&self, id: Option<ProbeId>) -> &CheckVerdict {
+        self.get(id).map_or(&CheckVerdict::Up, |watch| &watch.verdict)
     }
 
     /// Whether the backend is down, and its host does not answer at all.
     pub fn is_silent(&self, id: Option<ProbeId>) -> bool {
         self.get(id)
-            .is_some_and(|watch| watch.silent && matches!(watch.verdict, CheckStatus::Down(_)))
+            .is_some_and(|watch| watch.silent && matches!(watch.verdict, CheckVerdict::Down(_)))
     }
 
-    /// Whether the backend is up, and a result says so.
+    /// Whether the backend is up, and the latest result was more than a presumption.
     pub fn confirms(&self, id: Option<ProbeId>) -> bool {
-        self.get(id).is_some_and(|watch| watch.verdict == CheckStatus::Up && !watch.presumed)
+        self.get(id).is_some_and(|watch| watch.verdict == CheckVerdict::Up && !watch.presumed)
     }
 
     fn get(&self, id: Option<ProbeId>) -> Option<&ProbeState> {
@@ -303,6 +310,6 @@ impl Probes {
     }
 
     pub fn any_unknown(&self) -> bool {
-        self.watches.values().any(|watch| watch.verdict == CheckStatus::Unknown)
+        self.watches.values().any(|watch| watch.verdict == CheckVerdict::Unknown)
     }
 }

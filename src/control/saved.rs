@@ -1,6 +1,8 @@
-//! What one process's control plane hands to its successor's, so that nothing is learnt twice.
+//! The state that the control plane passes to the new process in an upgrade.
+//!
+//! A new process must read what earlier releases wrote, so the serialized names must not change.
 
-use super::{Control, Endpoint, SourceUpdate, probes::CheckStatus, succession};
+use super::{Control, Endpoint, SourceUpdate, probes::CheckVerdict, succession};
 use crate::config::{Listener, Name, Protocol};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -9,7 +11,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Verdicts, ejections, DNS answers and drain deadlines. Overrides travel through their own file.
+/// Verdicts, ejections, endpoints and drain deadlines. Overrides are not here: they have their own
+/// file.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SavedControl {
@@ -64,7 +67,7 @@ struct SavedService {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct SavedBackend {
-    verdict: CheckStatus,
+    verdict: CheckVerdict,
     silent: bool,
     health_changes: u64,
     serving: bool,
@@ -77,7 +80,7 @@ impl Control {
     pub fn save(&self, now: Instant) -> SavedControl {
         let services = self.services.iter().map(|service| {
             let backends = service.members.iter().map(|member| {
-                let memory = SavedBackend {
+                let saved = SavedBackend {
                     verdict: self.probes.verdict(member.probe).clone(),
                     silent: self.probes.is_silent(member.probe),
                     health_changes: member.backend.health_changes,
@@ -86,10 +89,10 @@ impl Control {
                     draining_for: member.draining_since.map(|since| now - since),
                     ejection_left: member.ejected_until.map(|until| until - now),
                 };
-                (member.backend.address, memory)
+                (member.backend.address, saved)
             });
             let Listener { protocol, address } = service.config.listener;
-            let memory = SavedService {
+            let saved = SavedService {
                 listener: Some((protocol as u8, address)),
                 started: service.started,
                 slots_moved: service.slots_moved,
@@ -98,17 +101,17 @@ impl Control {
                     .filter_map(|(&address, removed)| Some((address, removed.end? - now)))
                     .collect(),
             };
-            (service.config.name.clone(), memory)
+            (service.config.name.clone(), saved)
         });
         let sources =
             self.sources().map(|(source, all)| (source.to_string(), SavedSource::new(all)));
         SavedControl { sources: sources.collect(), services: services.collect() }
     }
 
-    /// Takes over what a predecessor knew. Call it before the first `publish`.
-    pub fn restore(&mut self, memory: SavedControl, now: Instant) {
+    /// Takes over the old process's state. Call it before the first `publish`.
+    pub fn restore(&mut self, saved: SavedControl, now: Instant) {
         for source in Vec::from_iter(self.sources.keys().cloned()) {
-            let endpoints = memory.sources.get(&source.to_string()).map(SavedSource::endpoints);
+            let endpoints = saved.sources.get(&source.to_string()).map(SavedSource::endpoints);
             if let Some(endpoints) = endpoints.filter(|all| !all.is_empty()) {
                 self.discovered(SourceUpdate { source, endpoints: Ok(endpoints) }, now);
             }
@@ -117,7 +120,7 @@ impl Control {
             let is_tcp = number == Protocol::Tcp as u8;
             Listener { protocol: if is_tcp { Protocol::Tcp } else { Protocol::Udp }, address }
         };
-        let earlier = memory.services.into_iter();
+        let earlier = saved.services.into_iter();
         let earlier = earlier.map(|(name, known)| (name, known.listener.map(listener), known));
         let inherited = succession::inherit(earlier, &self.config.services);
         for (service, known) in self.services.iter_mut().zip(inherited) {
@@ -137,7 +140,7 @@ impl Control {
                 member.draining_since =
                     member.draining_since.map(|since| ago(known.draining_for).unwrap_or(since));
                 if let Some(watch) = member.probe.and_then(|id| self.probes.get_mut(id))
-                    && known.verdict != CheckStatus::Unknown
+                    && known.verdict != CheckVerdict::Unknown
                 {
                     (watch.verdict, watch.silent) = (known.verdict, known.silent);
                 }

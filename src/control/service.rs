@@ -1,17 +1,17 @@
-//! One service's state, and the policy that says which of its backends serve and whose flows end.
+//! One service's state, and the rules for which backends take new flows and which flows must end.
 
 use super::{
-    EndpointState,
-    backend_list::{BackendList, ListedBackend},
+    backend_list::BackendList,
     failures::Failures,
     loops::Loops,
-    probes::{CheckStatus, Probe, ProbeId, Probes},
+    member::PoolMember,
+    probes::{Probe, ProbeId, Probes},
     removed::RemovedState,
     sources::{SourceState, Sources},
 };
 use crate::{
-    config::{self, Protocol},
-    snapshot::{self, BackendSnapshot, TableRequest},
+    config::{Protocol, ServiceConfig},
+    snapshot::{BackendSnapshot, ServiceSnapshot, TableRequest},
 };
 use std::{
     collections::{BTreeMap, HashMap},
@@ -20,41 +20,31 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long first results wait for one another, so that a new pool makes one table and not many.
-const GATHER: Duration = Duration::from_millis(100);
-
-#[derive(Clone)]
-pub(super) struct BackendState {
-    pub backend: BackendSnapshot,
-    pub probe: Option<ProbeId>,
-    pub draining_since: Option<Instant>,
-    /// Its source says that it is down.
-    is_reported_down: bool,
-    failures: Failures,
-    pub ejected_until: Option<Instant>,
-}
+/// After a backend's first result, the service waits this long for those of its other backends. So
+/// a new pool builds one table instead of many.
+const FIRST_RESULTS_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub(super) struct ServiceState {
-    pub config: Arc<config::ServiceConfig>,
+    pub config: Arc<ServiceConfig>,
     pub list: Arc<BackendList>,
     /// In the snapshot's order.
-    pub members: Vec<BackendState>,
+    pub members: Vec<PoolMember>,
     by_address: HashMap<SocketAddr, usize>,
     pub removed: BTreeMap<SocketAddr, RemovedState>,
     pub loops: Loops,
-    /// Its first lookups and checks have all been in at some time.
+    /// At some time, all its sources had reported and all its backends had a verdict.
     pub started: bool,
     /// How many of its backends have no verdict yet.
     undecided: usize,
-    /// When it next needs to be looked at.
+    /// When [`Self::decide`] must next be called.
     pub due: Option<Instant>,
-    pub published: Option<Arc<snapshot::ServiceSnapshot>>,
+    pub published: Option<Arc<ServiceSnapshot>>,
     pub slots_moved: u64,
 }
 
 impl ServiceState {
-    pub fn new(config: Arc<config::ServiceConfig>) -> Self {
+    pub fn new(config: Arc<ServiceConfig>) -> Self {
         Self {
             config,
             list: Arc::default(),
@@ -74,12 +64,12 @@ impl ServiceState {
         self.due = Some(self.due.map_or(at, |due| due.min(at)));
     }
 
-    pub fn member_mut(&mut self, address: SocketAddr) -> Option<&mut BackendState> {
+    pub fn member_mut(&mut self, address: SocketAddr) -> Option<&mut PoolMember> {
         self.by_address.get(&address).map(|&index| &mut self.members[index])
     }
 
-    /// Takes on a new roster. What is known about a backend follows its address.
-    pub fn enrol(&mut self, list: BackendList, probes: &mut Probes, now: Instant) {
+    /// Applies a new backend list. A backend keeps its state if its address stays the same.
+    pub fn set_backends(&mut self, list: BackendList, probes: &mut Probes, now: Instant) {
         let mut before: HashMap<_, _> =
             self.members.drain(..).map(|member| (member.backend.address, member)).collect();
         for entry in &list.entries {
@@ -87,7 +77,7 @@ impl ServiceState {
             let old = before.remove(&address);
             let known = old.as_ref().map(|old| probes.verdict(old.probe).clone());
             let source = list.source_of(entry).and_then(|source| source.backend.target.source());
-            let mut member = old.unwrap_or_else(|| BackendState::new(&entry.backend, address));
+            let mut member = old.unwrap_or_else(|| PoolMember::new(&entry.backend, address));
             let probe = Probe::new(&self.config, address, source);
             member.probe = Some(probes.watch(probe, known.unwrap_or_default()));
             member.configure(entry, now);
@@ -109,7 +99,7 @@ impl ServiceState {
         self.wake(now);
     }
 
-    fn end_of_removed(&self, member: &BackendState, now: Instant) -> Option<Instant> {
+    fn end_of_removed(&self, member: &PoolMember, now: Instant) -> Option<Instant> {
         if self.loses_flows(&member.backend) || self.loops.contains_key(&member.backend.address) {
             return Some(now);
         }
@@ -125,7 +115,7 @@ impl ServiceState {
         (down || ejected) && !backend.serving
     }
 
-    /// Learns of a removed backend that an earlier process had.
+    /// Starts to track a removed backend that only an earlier process knew.
     pub fn adopt_removed(&mut self, address: SocketAddr, end: Option<Instant>, now: Instant) {
         if !self.by_address.contains_key(&address) && !self.removed.contains_key(&address) {
             let check = Probe::new(&self.config, address, self.list.sources().next());
@@ -134,8 +124,8 @@ impl ServiceState {
         }
     }
 
-    /// Takes the removed backends that are still in use, each with its replies so far. Returns
-    /// whether the service needs other probes now.
+    /// Takes the removed backends that are still in use, each with its count of replies. Returns
+    /// whether the service's set of probes has changed.
     pub fn follow_removed(
         &mut self,
         in_use: &HashMap<SocketAddr, u64>,
@@ -169,18 +159,18 @@ impl ServiceState {
     /// Notes that one of its backends has its first verdict.
     pub fn first_result(&mut self, now: Instant) {
         self.undecided = self.undecided.saturating_sub(1);
-        self.wake(if self.undecided > 0 { now + GATHER } else { now });
+        self.wake(if self.undecided > 0 { now + FIRST_RESULTS_DELAY } else { now });
     }
 
     /// Counts a connect or an ICMP error. Returns whether that ejected the backend.
     pub fn connect(&mut self, address: SocketAddr, succeeded: bool, now: Instant) -> bool {
-        let Some(passive) = self.config.pool.ejection else { return false };
+        let Some(ejection) = self.config.pool.ejection else { return false };
         let protocol = self.config.listener.protocol;
         let count = |failures: &mut Failures, is_out: bool| {
             if succeeded {
                 *failures = Failures::default();
             }
-            (!succeeded && !is_out).then(|| failures.count(passive, protocol, now)).flatten()
+            (!succeeded && !is_out).then(|| failures.count(ejection, protocol, now)).flatten()
         };
         if let Some(removed) = self.removed.get_mut(&address) {
             let is_out = protocol == Protocol::Tcp || removed.is_evicted(now);
@@ -196,22 +186,22 @@ impl ServiceState {
         true
     }
 
-    /// Overload makes connects fail too, and ejecting more than half would only deepen it. It
-    /// causes no ICMP errors, so UDP has no such limit.
+    /// At most half of the healthy TCP backends are ejected. Overload also makes connects fail, and
+    /// ejecting more would make it worse. Overload causes no ICMP errors, so UDP has no limit.
     fn may_eject_another(&self) -> bool {
         let healthy = self.members.iter().filter(|member| is_healthy(&member.backend));
         let ejected = healthy.clone().filter(|member| member.ejected_until.is_some()).count();
         self.config.listener.protocol == Protocol::Udp || (ejected + 1) * 2 <= healthy.count()
     }
 
-    /// Brings every backend's facts up to date. Returns the service as it stands, less its table,
-    /// and what that table must be built from.
+    /// Updates every backend's state. Returns the service's snapshot without its table, and the
+    /// request for that table.
     pub fn decide(
         &mut self,
         probes: &Probes,
         sources: &Sources,
         now: Instant,
-    ) -> (snapshot::ServiceSnapshot, Option<TableRequest>) {
+    ) -> (ServiceSnapshot, Option<TableRequest>) {
         for member in &mut self.members {
             member.observe(probes.verdict(member.probe), now);
         }
@@ -223,8 +213,8 @@ impl ServiceState {
         self.undecided = self.members.iter().filter(|member| member.backend.checking).count();
         self.started |= self.undecided == 0 && !self.awaits_sources(sources);
 
-        let rule = self.rule();
-        for BackendState { backend, .. } in &mut self.members {
+        let rule = self.serving_rule();
+        for PoolMember { backend, .. } in &mut self.members {
             let serving = rule.is_some_and(|(backup, ok)| backend.backup == backup && ok(backend));
             if serving != backend.serving {
                 backend.serving = serving;
@@ -232,13 +222,14 @@ impl ServiceState {
             }
         }
         let backends: Vec<_> = self.members.iter().map(|member| member.backend.clone()).collect();
-        // A newcomer joins the pool with its first verdict, so that its slots move only once.
-        let selection = rule.and_then(|(backup, _)| {
+        // A new backend enters the table only with its first verdict, so that its slots move only
+        // once.
+        let request = rule.and_then(|(backup, _)| {
             TableRequest::new(&self.config.pool, &backends, |backend| {
                 backend.backup == backup && (!backend.checking || backend.serving || !self.started)
             })
         });
-        let service = snapshot::ServiceSnapshot {
+        let service = ServiceSnapshot {
             config: self.config.clone(),
             backends,
             table: None,
@@ -249,17 +240,20 @@ impl ServiceState {
             last_moves: self.published.as_ref().and_then(|old| old.last_moves.clone()),
         };
         self.due = self.next_deadline(now);
-        (service, selection)
+        (service, request)
     }
 
-    /// The first rule under which anyone serves: whether backups do, and which of them.
-    fn rule(&self) -> Option<(bool, Test)> {
+    /// Decides which backends serve. It tries the filters from strict to loose, each on the
+    /// primaries and then on the backups, and stops at the first that leaves any backend. Returns
+    /// whether that was among the backups, and the filter.
+    fn serving_rule(&self) -> Option<(bool, BackendFilter)> {
         let backends = || self.members.iter().map(|member| &member.backend);
         let primaries_unknown = !self.started && backends().any(|b| !b.backup && b.checking);
-        let tests: [(bool, Test); 4] = [
+        let tests: [(bool, BackendFilter); 4] = [
             (true, |backend| is_healthy(backend) && !backend.ejected),
             (true, is_healthy),
-            // When a reload replaces every backend, trying the new ones beats refusing.
+            // When a reload replaces every backend, trying the unchecked ones is better than
+            // refusing flows.
             (self.started, |backend| backend.checking && !backend.draining),
             (self.started && self.config.pool.fail_open, |backend| !backend.draining),
         ];
@@ -287,7 +281,7 @@ impl ServiceState {
     /// The addresses of the listed and the removed backends that pass their test, sorted.
     fn addresses_where(
         &self,
-        listed: impl Fn(&BackendState) -> bool,
+        listed: impl Fn(&PoolMember) -> bool,
         removed: impl Fn(&RemovedState) -> bool,
     ) -> Vec<SocketAddr> {
         let listed = self.members.iter().filter(|one| listed(one)).map(|one| one.backend.address);
@@ -297,7 +291,7 @@ impl ServiceState {
         addresses
     }
 
-    fn drain_deadline(&self, member: &BackendState) -> Option<Instant> {
+    fn drain_deadline(&self, member: &PoolMember) -> Option<Instant> {
         Some(member.draining_since? + self.config.pool.drain_timeout?)
     }
 
@@ -308,63 +302,8 @@ impl ServiceState {
     }
 }
 
-type Test = fn(&BackendSnapshot) -> bool;
+type BackendFilter = fn(&BackendSnapshot) -> bool;
 
 fn is_healthy(backend: &BackendSnapshot) -> bool {
     !backend.draining && !backend.down && !backend.checking
-}
-
-impl BackendState {
-    fn new(listed: &config::BackendConfig, address: SocketAddr) -> Self {
-        let backend = BackendSnapshot {
-            name: listed.name.clone(),
-            address,
-            weight: listed.weight,
-            backup: listed.backup,
-            max_connections: listed.max_connections,
-            draining: false,
-            down: false,
-            checking: true,
-            ejected: false,
-            serving: false,
-            serving_since: None,
-            failure: None,
-            health_changes: 0,
-        };
-        Self {
-            backend,
-            probe: None,
-            draining_since: None,
-            is_reported_down: false,
-            failures: Failures::default(),
-            ejected_until: None,
-        }
-    }
-
-    fn configure(&mut self, entry: &ListedBackend, now: Instant) {
-        let (backend, listed) = (&mut self.backend, &entry.backend);
-        self.is_reported_down = entry.state == EndpointState::Down;
-        backend.name = listed.name.clone();
-        backend.weight = listed.weight;
-        backend.backup = listed.backup;
-        backend.max_connections = listed.max_connections;
-        backend.draining =
-            entry.drained || entry.state == EndpointState::Draining || listed.weight == 0;
-        self.draining_since = backend.draining.then(|| self.draining_since.unwrap_or(now));
-    }
-
-    fn observe(&mut self, verdict: &CheckStatus, now: Instant) {
-        let backend = &mut self.backend;
-        backend.failure = match verdict {
-            CheckStatus::Down(why) => Some(why.clone()),
-            _ => self.is_reported_down.then(|| "its source reports that it is down".into()),
-        };
-        let down = backend.failure.is_some();
-        backend.health_changes += u64::from(!backend.checking && down != backend.down);
-        backend.down = down;
-        backend.checking = *verdict == CheckStatus::Unknown && !down;
-        // Once the check has noticed too, the check alone decides when it is back.
-        self.ejected_until = self.ejected_until.filter(|&until| until > now && !down);
-        backend.ejected = self.ejected_until.is_some();
-    }
 }

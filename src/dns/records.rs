@@ -40,7 +40,7 @@ pub async fn ask(host: &str, servers: &[SocketAddr]) -> (DnsAnswer, Duration) {
     (DnsAnswer { v4, v6 }, ttl)
 }
 
-/// A name that the file has for one family has no addresses of the other.
+/// If /etc/hosts has the name for only one family, the name has no addresses of the other family.
 fn in_hosts_file(host: &str) -> Option<[Vec<IpAddr>; 2]> {
     let hosts = Hosts::from_system().ok()?;
     let find = |kind| hosts.lookup_static_host(&Query::query(host.parse().ok()?, kind));
@@ -48,8 +48,8 @@ fn in_hosts_file(host: &str) -> Option<[Vec<IpAddr>; 2]> {
     found.iter().any(|family| !family.is_empty()).then_some(found)
 }
 
-/// One resolver for each server, since one with several races them. They are made anew for each
-/// lookup, which follows edits to /etc/resolv.conf.
+/// One resolver for each server, because a resolver with several servers asks them all at once.
+/// They are created for each lookup, so that changes to /etc/resolv.conf take effect.
 fn resolvers(servers: &[SocketAddr]) -> Result<Vec<TokioResolver>, NetError> {
     let server = |address: &SocketAddr| {
         let mut server = NameServerConfig::udp_and_tcp(address.ip());
@@ -95,8 +95,8 @@ async fn query_in_turn(resolvers: &[TokioResolver], host: &str) -> Results {
 async fn query(resolver: &TokioResolver, host: &str) -> Results {
     let (v4, v6) = tokio::join!(resolver.lookup(host, TYPES[0]), resolver.lookup(host, TYPES[1]));
     let mut results = [v4, v6];
-    // A family with no answer goes on down the search list, and reports only how the last name
-    // fared. The name that the other family found says whether it truly has no records.
+    // A query that finds nothing continues through the search list, and reports only the result for
+    // the last name. So ask again, with the full name that the other family found.
     let found = results.iter().flatten().next().map(|lookup| lookup.query().name().clone());
     for (result, record_type) in results.iter_mut().zip(TYPES) {
         if let (Err(error), Some(name)) = (&result, &found)

@@ -1,4 +1,5 @@
-//! Each name's last good addresses, in a file of its own, for a start while DNS is out of order.
+//! Saves each name's last good addresses in a file, so that the balancer can start while DNS is
+//! down.
 
 use crate::config::Name;
 use std::{
@@ -39,7 +40,8 @@ impl SavedAddresses {
         }
     }
 
-    /// Deletes the files of other names, whose addresses would be out of date if they came back.
+    /// Deletes the files of all other names. If such a name were used again, its addresses would be
+    /// out of date.
     pub fn keep_only(&self, hosts: &HashSet<Name>) {
         // A file whose name starts with a dot is being written.
         let is_kept = |name: &str| name.starts_with('.') || hosts.contains(name);

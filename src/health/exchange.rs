@@ -1,4 +1,5 @@
-//! What one run of a probe has sent and heard, and how it leaves without upsetting the server.
+//! The state of one run of a probe, and how it closes its connection so that the server logs no
+//! error.
 
 use crate::{config::limits::CHECK_BYTES, control::ProbeResult, kernel::Steered, net::Shortage};
 use anyhow::bail;
@@ -14,7 +15,7 @@ use tokio_rustls::client::TlsStream;
 const LINGER: Duration = Duration::from_millis(500);
 const LINGER_BYTES: u64 = 4 << 20;
 
-/// It outlives the probe's timeout, so that the outcome can say how far the probe came.
+/// It is kept outside the future that times out, so that the result can say how far the probe got.
 #[derive(Default)]
 pub struct Exchange {
     /// The host has accepted a connection.
@@ -59,10 +60,11 @@ impl Exchange {
         }
     }
 
-    /// Closes as a client does. A socket that is closed with bytes unread sends a reset, and
-    /// servers log that, or a missing TLS close_notify, as an error.
+    /// Closes the connection as a normal client does. Closing a socket with unread bytes sends a
+    /// reset. Servers log that as an error, and also a missing TLS close_notify.
     pub async fn close(mut self) {
-        // An HTTP server takes an early end of the stream for a client that has given up.
+        // If the client sends its FIN early, an HTTP server thinks that it has given up. So read
+        // first.
         let mut stream = match self.connection.take() {
             None => return,
             Some(ProbeConnection::Tcp(stream)) => stream,
@@ -96,7 +98,8 @@ impl ProbeReply {
         Self { expect: expect.into(), bytes: Vec::new() }
     }
 
-    /// Fails once no more bytes could help.
+    /// Whether the reply contains what is expected. Fails if it does not, and the search limit is
+    /// reached.
     pub fn is_satisfied(&self) -> anyhow::Result<bool> {
         let searched = &self.bytes[..self.bytes.len().min(CHECK_BYTES)];
         match memchr::memmem::find(searched, &self.expect) {
@@ -118,7 +121,7 @@ mod tests {
     use rustix::io::Errno;
 
     #[test]
-    fn an_error_blames_this_host_the_backends_host_or_the_server() {
+    fn an_error_is_attributed_to_this_host_the_backends_host_or_the_server() {
         let outcome =
             |errno| Exchange::default().outcome(Err(io::Error::from(errno)).context("cannot send"));
         for shortage in [Errno::MFILE, Errno::ADDRNOTAVAIL, Errno::AGAIN] {

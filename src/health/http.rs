@@ -66,7 +66,7 @@ async fn get(
         }
         Ok(())
     };
-    // The connection's errors reach the exchange, which has the last word.
+    // The connection's errors also reach `exchange`, so only that result is used.
     let drive = async {
         let _ = connection.await;
         std::future::pending().await

@@ -1,4 +1,5 @@
-//! Runs probes on their schedules. What their results mean is for the control plane to say.
+//! Runs probes on their schedules, and reports each result. The control plane decides what the
+//! results mean.
 
 mod exchange;
 mod http;
@@ -38,7 +39,7 @@ impl Prober {
         Self { in_flight, tls: tls::TlsClients::default(), steering, neighbours: Neighbours::new() }
     }
 
-    /// Probes at once, and then at every interval, for ever.
+    /// Runs the probe now, and then at every interval. It never returns.
     pub async fn watch(&self, probe: &Probe, report: impl Fn(ProbeResult) + Sync) {
         let health = &probe.health;
         if probe.is_neighbour() {
@@ -54,7 +55,8 @@ impl Prober {
         }
     }
 
-    /// Runs each of `probes` once, all at the same time. Returns those that pass `within` this long.
+    /// Runs each of `probes` once, all at the same time. Returns those that pass within the time
+    /// limit.
     pub async fn passing(self: &Arc<Self>, probes: HashSet<Probe>, within: Duration) -> Vec<Probe> {
         let deadline = Instant::now() + within;
         let (sender, mut results) = mpsc::unbounded_channel();
@@ -74,7 +76,8 @@ impl Prober {
         passed
     }
 
-    /// Runs a probe once, and reports before it closes the connection. Returns when it began.
+    /// Runs a probe once, and reports the result before closing the connection. Returns when the
+    /// run started.
     async fn attempt(
         &self,
         probe: &Probe,
@@ -142,7 +145,7 @@ async fn tcp(stream: &mut TcpStream, send: &[u8], reply: &mut ProbeReply) -> any
     Ok(())
 }
 
-/// Silence is failure: without a reply, a dead host looks like a live one.
+/// No reply is a failure, because with UDP a reply is the only proof that the host is alive.
 async fn udp(socket: UdpSocket, send: &[u8], expect: &[u8]) -> anyhow::Result<()> {
     socket.send(send).await.context("cannot send")?;
     let mut reply = ProbeReply::new(expect);

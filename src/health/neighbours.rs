@@ -1,8 +1,8 @@
 //! The probe of a backend that has no check: whether its host answers ARP or neighbour discovery.
 //!
-//! The kernel keeps a neighbour entry for each address on one of its links that it has sent to.
-//! One thread reads all the entries once a second, and has the kernel confirm those of backends.
-//! A backend behind a router has no entry, so nothing can be said of it.
+//! The kernel keeps a neighbour entry for each directly connected address that it has sent to. One
+//! thread reads all entries once a second, and asks the kernel to confirm those of backends. A
+//! backend behind a router has no entry, so its state is unknown.
 
 use crate::{control::ProbeResult, host::netlink::Netlink};
 use netlink_packet_core::NLM_F_CREATE;
@@ -29,7 +29,7 @@ const FRESH_FOR: u32 = 150;
 /// The most entries that one round confirms. In a larger pool they take turns.
 const CONFIRMATIONS: usize = 500;
 /// Long enough for the kernel's three requests to the known Ethernet address, and a broadcast.
-const PATIENCE: Duration = Duration::from_millis(3500);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(3500);
 /// The discard port (RFC 863).
 const DISCARD: u16 = 9;
 
@@ -45,7 +45,7 @@ impl Neighbours {
         Self { hosts: Arc::default(), started: Once::new() }
     }
 
-    /// Reports what is known of `address`, and then each change, for ever.
+    /// Reports the state of `address`, and then each change of it.
     pub async fn watch(&self, address: IpAddr, report: impl Fn(ProbeResult)) {
         if address.is_loopback() {
             return report(ProbeResult::Passed);
@@ -61,8 +61,10 @@ impl Neighbours {
     fn start(&self) {
         let hosts = Arc::downgrade(&self.hosts);
         let started = thread::Builder::new().name("maglev-neighbours".into()).spawn(move || {
-            let (mut doubts, mut failing) = (HashMap::new(), false);
-            while let Some(result) = hosts.upgrade().map(|hosts| round(&hosts, &mut doubts)) {
+            let (mut unanswered_since, mut failing) = (HashMap::new(), false);
+            while let Some(result) =
+                hosts.upgrade().map(|hosts| round(&hosts, &mut unanswered_since))
+            {
                 if let (Err(error), false) = (&result, failing) {
                     tracing::warn!("cannot read this host's neighbour entries: {error}");
                 }
@@ -80,11 +82,12 @@ fn lock(hosts: &Hosts) -> MutexGuard<'_, HashMap<IpAddr, watch::Sender<Option<Pr
     hosts.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Judges every watched address. `doubts` says since when each has left requests unanswered.
-fn round(hosts: &Hosts, doubts: &mut HashMap<IpAddr, Instant>) -> io::Result<()> {
+/// Updates the result of every watched address. `unanswered_since` holds, for each address that
+/// does not answer, when that began.
+fn round(hosts: &Hosts, unanswered_since: &mut HashMap<IpAddr, Instant>) -> io::Result<()> {
     lock(hosts).retain(|_, outcomes| !outcomes.is_closed());
     let hosts = lock(hosts).clone();
-    let earlier = std::mem::take(doubts);
+    let earlier = std::mem::take(unanswered_since);
     if hosts.is_empty() {
         return Ok(());
     }
@@ -96,17 +99,19 @@ fn round(hosts: &Hosts, doubts: &mut HashMap<IpAddr, Instant>) -> io::Result<()>
         let outcome = match entry.map(|entry| entry.state) {
             Some(NeighbourState::Reachable) => Some(ProbeResult::Passed),
             Some(NeighbourState::Probe) => {
-                doubts.insert(address, since.unwrap_or(now));
+                unanswered_since.insert(address, since.unwrap_or(now));
                 None
             }
-            // The kernel may drop the entry of a lost host, which has not come back for that.
+            // No entry means "unknown" only for a host that was not failing. The kernel also drops
+            // the entries of hosts that are lost.
             None if since.is_none() => Some(ProbeResult::Presumed),
             None | Some(NeighbourState::Incomplete | NeighbourState::Failed) => {
                 match link_to(&netlink, address) {
                     Some(interface) => {
-                        let since = *doubts.entry(address).or_insert(since.unwrap_or(now));
+                        let since =
+                            *unanswered_since.entry(address).or_insert(since.unwrap_or(now));
                         resolve(&netlink, interface, address);
-                        (now - since >= PATIENCE).then(|| lost(address))
+                        (now - since >= ANSWER_TIMEOUT).then(|| lost(address))
                     }
                     None => Some(ProbeResult::Presumed),
                 }
@@ -120,7 +125,8 @@ fn round(hosts: &Hosts, doubts: &mut HashMap<IpAddr, Instant>) -> io::Result<()>
     }
     aged.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.age));
     for entry in aged.into_iter().take(CONFIRMATIONS) {
-        // Without CAP_NET_ADMIN, the proxy's own traffic has the kernel do this, more slowly.
+        // This needs CAP_NET_ADMIN. Without it, the kernel confirms entries when the proxy's
+        // traffic uses them, which is slower.
         if entry.confirm(&netlink).is_err_and(|e| e.kind() == io::ErrorKind::PermissionDenied) {
             break;
         }
@@ -137,9 +143,9 @@ struct NeighbourEntry {
     address: IpAddr,
     interface: u32,
     state: NeighbourState,
-    /// Since the host last answered, in hundredths of a second.
+    /// The time since the host last answered, in hundredths of a second.
     age: u32,
-    /// Another program keeps the entry, and a change from us would take it away from that one.
+    /// Another program manages the entry. If we changed it, that program would lose it.
     is_foreign: bool,
 }
 
@@ -180,7 +186,7 @@ impl NeighbourEntry {
         matches!(self.state, Reachable | Stale | Delay) && self.age >= FRESH_FOR && !self.is_foreign
     }
 
-    /// Has the kernel ask the host at once. It goes on using the entry meanwhile.
+    /// Makes the kernel ask the host now. The kernel keeps using the entry meanwhile.
     fn confirm(&self, netlink: &Netlink) -> io::Result<()> {
         let mut message = about(self.interface, self.address);
         message.header.state = NeighbourState::Probe;
@@ -188,8 +194,8 @@ impl NeighbourEntry {
     }
 }
 
-/// Has the kernel look for a host that it has given up on, since no traffic goes to one that is
-/// down. Without CAP_NET_ADMIN, only a datagram does that.
+/// Makes the kernel look again for a host that it has given up on. No traffic does that, because a
+/// backend that is down gets none. Without CAP_NET_ADMIN, the only way is to send a datagram.
 fn resolve(netlink: &Netlink, interface: u32, address: IpAddr) {
     let mut message = about(interface, address);
     message.header.flags = NeighbourFlags::Use;
@@ -201,7 +207,7 @@ fn resolve(netlink: &Netlink, interface: u32, address: IpAddr) {
     }
 }
 
-/// The interface on whose link `address` is, if the host reaches it without a router.
+/// The interface that reaches `address`, if no router is on the way.
 fn link_to(netlink: &Netlink, address: IpAddr) -> Option<u32> {
     let mut question = RouteMessage::default();
     question.header.address_family = family(address);

@@ -13,8 +13,9 @@ use tokio::{
     net::{TcpSocket, TcpStream, UdpSocket},
 };
 
-/// Every probe's socket, and the address to connect it to. Under direct return its packets go to
-/// the service's address on the backend, for as long as the third lives.
+/// Returns a probe's socket, and the address to connect it to. Under direct return it also returns
+/// a [`Steered`]. While that lives, the packet path delivers the probe's packets to the service's
+/// address on the backend.
 pub fn open(
     probe: &Probe,
     steering: &Steering,
@@ -27,7 +28,8 @@ pub fn open(
         return Ok((socket, to, Some(steered)));
     }
     let socket = crate::net::socket(probe.address, protocol)?;
-    // The first that the host holds, which is also the one that the packet path routes by.
+    // Bind the first source address that the host has. The packet path chooses its route by the
+    // same one.
     probe.sources.iter().any(|&source| socket.bind(&SocketAddr::new(source, 0).into()).is_ok());
     Ok((socket, probe.address, None))
 }
@@ -49,7 +51,8 @@ pub async fn tcp(probe: &Probe, socket: Socket, address: SocketAddr) -> io::Resu
 
 async fn connect(socket: Socket, address: SocketAddr) -> io::Result<TcpStream> {
     let stream = TcpSocket::from_std_stream(socket.into()).connect(address).await?;
-    // A port in the ephemeral range with no listener can be given its own address as the source.
+    // If nothing listens on a local port in the ephemeral range, the kernel may choose that port as
+    // the source. The socket then connects to itself.
     if stream.local_addr()? == address {
         stream.set_zero_linger()?;
         return Err(io::ErrorKind::ConnectionRefused.into());

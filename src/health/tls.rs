@@ -39,7 +39,7 @@ fn client(trust: &Trust) -> ClientConfig {
         reason = "ring has no post-quantum key exchange, and probes hold no secrets"
     )]
     let provider = crypto::ring::default_provider();
-    let anyone = Anyone(provider.signature_verification_algorithms);
+    let anyone = AnyCertificate(provider.signature_verification_algorithms);
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match trust {
         Trust::System => rustls_native_certs::load_native_certs().certs,
@@ -61,9 +61,9 @@ fn client(trust: &Trust) -> ClientConfig {
 
 /// Accepts any certificate whose key the server holds: `verify = false`.
 #[derive(Debug)]
-struct Anyone(WebPkiSupportedAlgorithms);
+struct AnyCertificate(WebPkiSupportedAlgorithms);
 
-impl ServerCertVerifier for Anyone {
+impl ServerCertVerifier for AnyCertificate {
     fn verify_server_cert(
         &self,
         _: &CertificateDer,

@@ -25,8 +25,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-/// The writer's rest between batches, which spares workers a wake-up call for each line.
-const REST: Duration = Duration::from_millis(10);
+/// The writer pauses this long between batches, so that workers do not have to wake it for each
+/// line.
+const BATCH_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Serialize)]
 struct Line {
@@ -93,10 +94,10 @@ impl AccessLog {
     }
 }
 
-/// Gives `None` for a named pipe that has no reader yet, where a plain open would wait for one.
+/// Returns `None` for a named pipe that has no reader yet. A blocking open would wait for one.
 fn append(path: &Path) -> io::Result<Option<File>> {
     let mut options = File::options();
-    // Clients' addresses are not for every user of the host to read.
+    // The log holds clients' addresses, so other users of the host may not read it.
     options.append(true).create(true).mode(0o640).custom_flags(libc::O_NONBLOCK);
     let is_pipe = || fs::metadata(path).is_ok_and(|file| file.file_type().is_fifo());
     match options.open(path) {
@@ -120,7 +121,7 @@ impl Writer {
             tracing::warn!("cannot write the access log, so lines are lost: {error}");
         }
         self.is_failing = failure.is_some();
-        thread::sleep(REST);
+        thread::sleep(BATCH_PAUSE);
         failure.map_or(0, |failure| failure.lost)
     }
 

@@ -1,4 +1,4 @@
-//! What the workers count, without locks, and how it is added up when someone asks.
+//! The proxy's counters. Workers update them without locks, and they are added up on request.
 
 use super::flow::RefusalReason;
 use crate::{
@@ -17,10 +17,10 @@ use std::{
 };
 use strum::{EnumCount, VariantNames};
 
-/// Workers beyond this many share shards, which bounds the memory of a large pool.
+/// With more workers than this, some share a shard. That limits the memory that a large pool needs.
 const MAX_SHARDS: usize = 16;
 
-/// The way that bytes go. "In" is from client to backend.
+/// "In" is from client to backend, and "out" is the way back.
 #[derive(Clone, Copy)]
 pub enum Direction {
     In,
@@ -56,11 +56,11 @@ impl BackendCounters {
         self.shard(worker).flows.fetch_add(1, Relaxed);
     }
 
-    pub fn count_traffic(&self, worker: usize, way: Direction, packets: u64, bytes: u64) {
+    pub fn count_traffic(&self, worker: usize, direction: Direction, packets: u64, bytes: u64) {
         let shard = self.shard(worker);
-        shard.bytes[way as usize].fetch_add(bytes, Relaxed);
+        shard.bytes[direction as usize].fetch_add(bytes, Relaxed);
         if packets > 0 {
-            shard.packets[way as usize].fetch_add(packets, Relaxed);
+            shard.packets[direction as usize].fetch_add(packets, Relaxed);
         }
     }
 
@@ -85,16 +85,16 @@ impl BackendCounters {
 
 #[derive(Default)]
 pub struct ServiceCounters {
-    /// Flows open, with a backend or still without.
+    /// Open flows, including those that have no backend yet.
     pub live: AtomicU32,
     pub retries: AtomicU64,
     refusals: [AtomicU64; RefusalReason::COUNT],
     latency: [AtomicU64; Latency::BOUNDS.len() + 1],
     latency_nanos: AtomicU64,
-    roster: Mutex<BackendTotals>,
+    totals: Mutex<BackendTotals>,
 }
 
-/// A service's backends, past and present. Workers never look here.
+/// The counters of a service's backends, past and present. Workers do not use this lock to relay.
 #[derive(Default)]
 struct BackendTotals {
     backends: HashMap<(Name, SocketAddr), Arc<BackendCounters>>,
@@ -113,11 +113,11 @@ pub struct SavedCounters {
 }
 
 impl ServiceCounters {
-    fn roster(&self) -> MutexGuard<'_, BackendTotals> {
-        self.roster.lock().expect("nothing panics under this lock")
+    fn totals(&self) -> MutexGuard<'_, BackendTotals> {
+        self.totals.lock().expect("nothing panics under this lock")
     }
 
-    /// A backend's counters, which last while a route or a flow refers to them.
+    /// A backend's counters. They are kept while a chooser or a flow refers to them.
     pub fn backend(
         &self,
         name: &Name,
@@ -135,21 +135,21 @@ impl ServiceCounters {
                 shards: (0..shards).map(|_| Shard::default()).collect(),
             })
         };
-        self.roster().backends.entry((name.clone(), address)).or_insert_with(new).clone()
+        self.totals().backends.entry((name.clone(), address)).or_insert_with(new).clone()
     }
 
-    /// Folds the backends that nothing refers to any more into the service's total.
+    /// Adds the counters that nothing refers to any more to the service's total, and drops them.
     pub fn retire_unused(&self) {
-        let BackendTotals { backends, retired } = &mut *self.roster();
+        let BackendTotals { backends, retired } = &mut *self.totals();
         for (_, gone) in backends.extract_if(|_, backend| Arc::get_mut(backend).is_some()) {
             gone.add_to(retired);
         }
     }
 
-    /// The backends that have flows and are not among `listed`, each with its datagrams so far.
+    /// The backends that have flows and are not in `listed`, each with its count of replies.
     pub fn unlisted(&self, listed: &[BackendSnapshot]) -> Vec<(SocketAddr, u64)> {
         // Every listed backend has counters, so most services need no closer look.
-        if self.roster().backends.len() == listed.len() {
+        if self.totals().backends.len() == listed.len() {
             return Vec::new();
         }
         self.retire_unused();
@@ -161,7 +161,7 @@ impl ServiceCounters {
                 (backend.address, counters.packets_out)
             })
         };
-        self.roster().backends.values().filter_map(unlisted).collect()
+        self.totals().backends.values().filter_map(unlisted).collect()
     }
 
     pub fn count_refusals(&self, refusal: RefusalReason, count: u64) {
@@ -175,10 +175,10 @@ impl ServiceCounters {
 
     pub fn read(&self, name: &Name) -> ServiceTraffic {
         self.retire_unused();
-        let roster = self.roster();
+        let totals = self.totals();
         let live_flows = |live: &AtomicU32| Some(live.load(Relaxed).into());
-        let mut total = Counters { live_flows: live_flows(&self.live), ..roster.retired };
-        let backends = roster.backends.values().map(|backend| {
+        let mut total = Counters { live_flows: live_flows(&self.live), ..totals.retired };
+        let backends = totals.backends.values().map(|backend| {
             let mut counters = Counters { live_flows: live_flows(&backend.live), ..<_>::default() };
             backend.add_to(&mut counters);
             backend.add_to(&mut total);
@@ -208,7 +208,7 @@ impl ServiceCounters {
         let ServiceTraffic { backends, drops, retries, connect_latency, .. } = self.read(name);
         SavedCounters {
             backends: backends.into_iter().map(|b| (b.name, b.address, b.counters)).collect(),
-            retired: self.roster().retired,
+            retired: self.totals().retired,
             refusals: drops,
             retries,
             latency: connect_latency,
@@ -217,7 +217,7 @@ impl ServiceCounters {
 
     /// Call this before anything is counted here.
     pub fn restore(&self, saved: SavedCounters, workers: usize) {
-        self.roster().retired = saved.retired;
+        self.totals().retired = saved.retired;
         for (name, address, counters) in &saved.backends {
             self.backend(name, *address, workers).restore(counters);
         }

@@ -1,4 +1,4 @@
-//! The process's file descriptors, of which flows may not take the last.
+//! The process's file descriptors. Some are reserved, so that flows cannot use them all.
 
 use rustix::{
     io::fcntl_dupfd_cloexec,
@@ -14,7 +14,8 @@ const PRESIZED: RawFd = 65_536;
 
 #[derive(Clone, Copy)]
 pub struct Descriptors {
-    /// Those from here up are kept for health checks, the admin sockets and an upgrade.
+    /// Descriptors from this number up are reserved for health checks, the admin sockets and an
+    /// upgrade.
     ceiling: RawFd,
 }
 
@@ -24,13 +25,14 @@ impl Descriptors {
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
         let limit = maximum.and_then(|limit| limit.try_into().ok()).unwrap_or(RawFd::MAX);
-        // Each growth of the table stalls its threads for milliseconds, so grow it before traffic.
+        // When the kernel grows the table, all threads stall for milliseconds. So grow it before
+        // traffic starts.
         drop(fcntl_dupfd_cloexec(io::stderr(), limit.min(PRESIZED) - 1));
         Ok(Self { ceiling: limit - (limit / 8).min(2048) })
     }
 
-    /// Fails if a new descriptor lies in the reserve. The kernel gives out the lowest free
-    /// number, so then all the others are taken, and nothing needs counting.
+    /// Fails if a new descriptor is in the reserve. The kernel always gives out the lowest free
+    /// number, so this means that all lower ones are in use. No counting is needed.
     pub fn check(self, new: impl AsFd) -> io::Result<()> {
         match new.as_fd().as_raw_fd() < self.ceiling {
             true => Ok(()),

@@ -1,12 +1,13 @@
-//! What a TCP connection and a UDP session have in common: admission, dialling, counting, the end.
+//! What TCP connections and UDP sessions have in common: limits, connecting to a backend, counters
+//! and the access log.
 
 use super::{
+    chooser::{Chooser, Lease, ProxiedService},
     counters::Direction,
-    route::{Chooser, Lease, ProxiedService},
     worker::Worker,
 };
 use crate::{
-    config::{self, Listener, Name, Protocol},
+    config::{Listener, Name, Protocol, ServiceConfig},
     net::{self, Shortage},
 };
 use serde::{Deserialize, Serialize};
@@ -37,7 +38,7 @@ pub enum RefusalReason {
 }
 
 impl RefusalReason {
-    /// The refusal for the shortage that `error` tells of, if any.
+    /// The reason to give if `error` means that this host has run out of something.
     pub fn shortage(error: &io::Error) -> Option<Self> {
         Some(match Shortage::of(error)? {
             Shortage::Descriptors => Self::OutOfDescriptors,
@@ -78,14 +79,14 @@ pub struct ProxyFlow {
     pub protocol: Protocol,
     /// The real client, where a PROXY header names one.
     pub client: SocketAddr,
-    /// The address of ours that was used.
+    /// The local address that the client connected to.
     pub local: SocketAddr,
     pub backend: Option<Lease>,
     pub started: Instant,
     /// When something last happened.
     pub active: Instant,
     pub idle_timeout: Duration,
-    /// By [`Direction`].
+    /// Indexed by [`Direction`].
     pub bytes: [u64; 2],
     pub retries: u32,
 }
@@ -104,10 +105,13 @@ pub struct SavedFlow {
     retries: u32,
 }
 
-/// The service at each endpoint.
+/// A flow's client, and the address that the client connected to.
+pub type Ends = (SocketAddr, SocketAddr);
+
+/// The service that each listener belongs to.
 pub type ServiceByListener = HashMap<Listener, Arc<ProxiedService>>;
 
-/// `address` with an IPv4 client of a dual-stack listener shown as IPv4.
+/// Turns an IPv4-mapped IPv6 address, as a dual-stack listener reports it, into an IPv4 address.
 pub fn canonical(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());
     address
@@ -117,11 +121,11 @@ impl ProxyFlow {
     /// A new flow, and whether its service has room for it.
     pub fn begin(
         service: &Arc<ProxiedService>,
-        route: &Chooser,
+        chooser: &Chooser,
         client: SocketAddr,
         local: SocketAddr,
     ) -> (Self, Result<(), RefusalReason>) {
-        let config = route.config();
+        let config = chooser.config();
         let others = service.counters.live.fetch_add(1, Relaxed);
         let now = Instant::now();
         let flow = Self {
@@ -136,25 +140,25 @@ impl ProxyFlow {
             bytes: [0; 2],
             retries: 0,
         };
-        (flow, if others < route.flow_limit() { Ok(()) } else { Err(RefusalReason::ServiceFull) })
+        (flow, if others < chooser.flow_limit() { Ok(()) } else { Err(RefusalReason::ServiceFull) })
     }
 
-    pub fn check_allowed(&self, config: &config::ServiceConfig) -> Result<(), RefusalReason> {
+    pub fn check_allowed(&self, config: &ServiceConfig) -> Result<(), RefusalReason> {
         if config.allows(self.client.ip()) { Ok(()) } else { Err(RefusalReason::NotAllowed) }
     }
 
-    /// Starts a connect to the best backend not yet `tried`, going on to the next while connects
-    /// fail at once and retries are left. `set_up` gets each socket before it connects.
+    /// Starts a connect to the best backend that is not in `tried`. If that fails at once, it tries
+    /// the next, until no retries are left. `set_up` is called on each socket before it connects.
     pub fn dial(
         &mut self,
         worker: &Worker,
-        route: &Chooser,
+        chooser: &Chooser,
         tried: &mut Vec<SocketAddr>,
         set_up: impl Fn(&Socket) -> io::Result<()>,
     ) -> Result<Socket, RefusalReason> {
         let mut failure = RefusalReason::ConnectFailed;
-        while tried.len() <= route.options.retries as usize {
-            let backend = match route.choose(self, tried) {
+        while tried.len() <= chooser.options.retries as usize {
+            let backend = match chooser.choose(self, tried) {
                 Ok(backend) => self.backend.insert(backend).address,
                 Err(refusal) if tried.is_empty() => return Err(refusal),
                 Err(_) => break,
@@ -169,8 +173,9 @@ impl ProxyFlow {
             };
             failure = RefusalReason::shortage(&error).unwrap_or(RefusalReason::ConnectFailed);
             match failure {
-                RefusalReason::ConnectFailed => self.blame_backend(worker),
-                // TCP source ports are counted for each destination.
+                RefusalReason::ConnectFailed => self.report_failure(worker),
+                // TCP has a separate set of source ports for each destination, so another backend
+                // may work.
                 RefusalReason::OutOfPorts if self.protocol == Protocol::Tcp => {}
                 _ => break,
             }
@@ -195,15 +200,15 @@ impl ProxyFlow {
     }
 
     /// Tells the control plane that this flow could not reach its backend.
-    pub fn blame_backend(&self, worker: &Worker) {
+    pub fn report_failure(&self, worker: &Worker) {
         let Some(backend) = &self.backend else { return };
         backend.connect_failures.fetch_add(1, Relaxed);
         backend.failing.store(true, Relaxed);
         worker.shared.feedback.connect_failed(&self.service.name, backend.address);
     }
 
-    /// Tells the control plane that the backend answers, if that is news.
-    pub fn clear_backend(&self, worker: &Worker) {
+    /// Tells the control plane that the backend answers, if its last connect had failed.
+    pub fn report_success(&self, worker: &Worker) {
         let Some(backend) = &self.backend else { return };
         if backend.failing.load(Relaxed) && backend.failing.swap(false, Relaxed) {
             worker.shared.feedback.connect_recovered(&self.service.name, backend.address);
@@ -216,10 +221,16 @@ impl ProxyFlow {
         }
     }
 
-    pub fn count_traffic(&mut self, worker: &Worker, way: Direction, packets: u64, bytes: u64) {
-        self.bytes[way as usize] += bytes;
+    pub fn count_traffic(
+        &mut self,
+        worker: &Worker,
+        direction: Direction,
+        packets: u64,
+        bytes: u64,
+    ) {
+        self.bytes[direction as usize] += bytes;
         if let Some(backend) = &self.backend {
-            backend.count_traffic(worker.index, way, packets, bytes);
+            backend.count_traffic(worker.index, direction, packets, bytes);
         }
     }
 
@@ -227,17 +238,17 @@ impl ProxyFlow {
         self.active + self.idle_timeout
     }
 
-    /// Whether the control plane wants the flows of this one's backend ended.
+    /// Whether the control plane has evicted this flow's backend, so that the flow must end.
     pub fn is_evicted(&self) -> bool {
-        let route = self.service.route.load();
-        (route.as_ref().zip(self.backend.as_ref()))
-            .is_some_and(|(route, backend)| route.snapshot.evicts(backend.address))
+        let chooser = self.service.chooser.load();
+        (chooser.as_ref().zip(self.backend.as_ref()))
+            .is_some_and(|(chooser, backend)| chooser.snapshot.evicts(backend.address))
     }
 
-    /// Moves to the service that now listens where this flow came in, as after a change of name.
-    pub fn follow_listener(&mut self, owners: &ServiceByListener, workers: usize) {
+    /// Moves the flow to the service that now has its listener, for example after a rename.
+    pub fn follow_listener(&mut self, by_listener: &ServiceByListener, workers: usize) {
         let owners =
-            || Listener::covering(self.protocol, self.local).filter_map(|at| owners.get(&at));
+            || Listener::covering(self.protocol, self.local).filter_map(|at| by_listener.get(&at));
         let stays = owners().any(|owner| Arc::ptr_eq(owner, &self.service));
         let Some(service) = owners().next().filter(|_| !stays) else { return };
         service.counters.live.fetch_add(1, Relaxed);
@@ -276,10 +287,10 @@ impl ProxyFlow {
         saved: SavedFlow,
         protocol: Protocol,
         service: Arc<ProxiedService>,
-        of: usize,
+        workers: usize,
     ) -> Self {
         service.counters.live.fetch_add(1, Relaxed);
-        let backend = saved.backend.map(|(name, at)| service.counters.backend(&name, at, of));
+        let backend = saved.backend.map(|(name, at)| service.counters.backend(&name, at, workers));
         let now = Instant::now();
         Self {
             service,

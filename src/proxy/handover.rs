@@ -1,7 +1,8 @@
 //! The proxy's part in an upgrade: listeners, live flows and counters go to another process.
 //!
-//! Both processes hold the same sockets for a while, so only one of them may be thawed. Nothing
-//! here changes the giver's flows: if the taker fails, the giver thaws and goes on.
+//! For a while both processes hold the same sockets, so at least one of them must be frozen: its
+//! workers then move no bytes. Nothing here changes the old process's flows. If the new process
+//! fails, the old one thaws and continues.
 
 use super::{
     BoundListener, Proxy,
@@ -20,8 +21,8 @@ use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use std::{io, net::SocketAddr, os::fd::AsFd, rc::Rc, sync::Arc};
 
-/// Flows in one parcel. The taker's workers get a parcel each in turn, while more are on the way.
-const PARCEL: usize = 100;
+/// The new process gives the parcels to its workers in turn, while it receives further ones.
+const FLOWS_PER_PARCEL: usize = 100;
 
 #[derive(Serialize, Deserialize)]
 struct SavedListener {
@@ -34,7 +35,7 @@ struct SavedListener {
 #[serde(rename_all = "snake_case")]
 enum Saved {
     Connections(Vec<SavedConnection>),
-    /// Those of the UDP socket at `place` among the ones bound to `address`.
+    /// The sessions of one UDP socket. `place` is its index among the sockets bound to `address`.
     Sessions {
         address: SocketAddr,
         place: usize,
@@ -56,7 +57,8 @@ impl Proxy {
         channel.send(&saved, &[], &sockets.iter().map(|socket| socket.as_fd()).collect::<Vec<_>>())
     }
 
-    /// Freezes a proxy that has had no snapshot yet, and takes another's listeners.
+    /// Freezes this proxy, which must not have had a snapshot yet, and takes the old process's
+    /// listeners.
     pub fn take_listeners(&self, channel: &Channel) -> io::Result<()> {
         self.workers.each(|worker| worker.frozen.set(true));
         let Parcel { value, descriptors, .. } = channel.receive::<Vec<SavedListener>>()?;
@@ -88,11 +90,11 @@ impl Proxy {
 
     /// Takes the flows and counters, after [`Self::take_listeners`] and a first snapshot.
     pub fn take_flows(&self, channel: &Channel) -> io::Result<()> {
-        let (workers, owners) = (self.shared.workers, self.state().owners());
+        let (workers, by_listener) = (self.shared.workers, self.state().service_by_listener());
         let restore = |saved: SavedFlow, protocol| {
             let service = self.state().service(&saved.service);
             let mut flow = ProxyFlow::restore(saved, protocol, service, workers);
-            flow.follow_listener(&owners, workers);
+            flow.follow_listener(&by_listener, workers);
             flow
         };
         let mut pending: Vec<Box<dyn FnOnce() -> io::Result<()>>> = Vec::new();
@@ -140,8 +142,8 @@ impl Proxy {
         }
     }
 
-    /// Closes our copies of the sockets that were given away, since a socket that the taker closes
-    /// stays open while we hold it.
+    /// Closes this process's copies of the sockets that it handed over. Otherwise they would stay
+    /// open after the new process closes them.
     pub fn release_sockets(&self) {
         drop(self.last_traffic.set(self.traffic(None)));
         self.workers.each(|worker| worker.end_where(End::HandedOver, |_| true));
@@ -149,7 +151,7 @@ impl Proxy {
         self.thaw();
     }
 
-    /// Lets traffic flow, now that the other process will not touch it again.
+    /// Starts to relay again. Call it once the other process will no longer touch the sockets.
     pub fn thaw(&self) {
         self.state().inheriting = false;
         self.workers.each(|worker| {
@@ -161,7 +163,7 @@ impl Proxy {
 
 fn give_connections(worker: &Worker, channel: &Channel) -> io::Result<()> {
     worker.connections.with_all(|mut all| {
-        all.chunks_mut(PARCEL).try_for_each(|some| {
+        all.chunks_mut(FLOWS_PER_PARCEL).try_for_each(|some| {
             let mut bytes = Vec::new();
             let saved = some.iter_mut().map(|connection| connection.save(&mut bytes));
             let saved = Saved::Connections(saved.collect::<io::Result<_>>()?);
@@ -173,7 +175,7 @@ fn give_connections(worker: &Worker, channel: &Channel) -> io::Result<()> {
 
 fn give_sessions(worker: &Worker, channel: &Channel) -> io::Result<()> {
     for (place, relay) in worker.relays() {
-        for some in relay.sessions().chunks(PARCEL) {
+        for some in relay.sessions().chunks(FLOWS_PER_PARCEL) {
             let sessions = some.iter().map(|session| session.save()).collect();
             let sockets: Vec<_> = some.iter().map(|session| session.socket().as_fd()).collect();
             channel.send(

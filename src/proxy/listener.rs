@@ -1,4 +1,5 @@
-//! Listening sockets: one for each worker, among which the kernel spreads the flows.
+//! Listening sockets. Each worker has its own, and the kernel spreads flows over them
+//! (`SO_REUSEPORT`).
 
 use crate::{
     config::{Listener, Protocol, ProxyOptions},
@@ -8,17 +9,18 @@ use anyhow::anyhow;
 use socket2::{Socket, TcpKeepalive};
 use std::{io, sync::Arc, time::Duration};
 
-/// What a UDP listener asks for, to ride out bursts. `net.core.rmem_max` caps it.
+/// The buffer size that a UDP listener asks for, to survive bursts. `net.core.rmem_max` limits it.
 const UDP_BUFFER: usize = 4 << 20;
 
-/// Whether the kernel lets both be bound only if they agree to share their port.
+/// Whether the kernel needs `SO_REUSEPORT` to bind both.
 pub fn overlap(a: Listener, b: Listener) -> bool {
     let same_address = a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified();
     a.protocol == b.protocol && a.port() == b.port() && same_address
 }
 
-/// Binds `count` sockets for `listener`. Unless `port_is_ours` already, the first is bound alone,
-/// so that a second balancer gets an error and not a silent half of the traffic.
+/// Binds `count` sockets for `listener`. Unless `port_is_ours` already, the first one is bound
+/// without `SO_REUSEPORT`. So a second balancer on the port gets an error, instead of silently
+/// taking half of the traffic.
 pub fn bind(
     listener: Listener,
     options: &ProxyOptions,
@@ -45,7 +47,7 @@ fn open(listener: Listener, options: &ProxyOptions, shared: bool) -> io::Result<
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
-    // The one option serves both families.
+    // This option works for IPv6 too.
     socket.set_freebind_v4(options.free_bind)?;
     if tcp {
         socket.set_reuse_address(true)?;
@@ -67,7 +69,8 @@ fn open(listener: Listener, options: &ProxyOptions, shared: bool) -> io::Result<
     Ok(socket)
 }
 
-/// Sets what every TCP connection has. Accepted ones inherit it from their listener, for free.
+/// Sets the options of a TCP connection. Accepted connections inherit them from their listener,
+/// which saves system calls.
 pub fn set_connection_options(socket: &Socket, keepalive: Option<Duration>) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     let Some(idle) = keepalive else { return Ok(()) };
@@ -77,7 +80,7 @@ pub fn set_connection_options(socket: &Socket, keepalive: Option<Duration>) -> i
     socket.set_tcp_keepalive(&probes.with_retries(3))
 }
 
-/// Brings a TCP listener's inherited options in line with a changed service.
+/// Updates the options that a TCP listener's connections inherit, after a change of config.
 pub fn refresh(socket: &Socket, options: &ProxyOptions) {
     let refreshed = match options.keepalive {
         None => socket.set_keepalive(false),

@@ -1,15 +1,16 @@
 //! The proxy: the data plane that needs no privileges.
 //!
-//! This file applies snapshots: it binds listeners, publishes each service's route and tells the
-//! workers. To follow a TCP connection, read `tcp/connection.rs`; for a datagram, `udp.rs`.
+//! This file applies snapshots: it binds listeners, gives each service a new `Chooser`, and tells
+//! the workers. To follow a TCP connection, read `tcp/connection.rs`. For a datagram, read
+//! `udp.rs`.
 
 mod access_log;
+mod chooser;
 mod counters;
 mod descriptors;
 mod flow;
 mod handover;
 mod listener;
-mod route;
 mod tcp;
 mod udp;
 mod worker;
@@ -17,15 +18,15 @@ mod worker;
 pub use flow::RefusalReason;
 
 use crate::{
-    config::{self, Listener, Name, Protocol, ProxyDuty},
+    config::{Listener, Name, Protocol, ProxyDuty, ProxySettings},
     plane::{Commit, DataPlane, Feedback, PlaneTraffic, RemovedBackend},
-    snapshot::{self, Snapshot},
+    snapshot::{ServiceSnapshot, Snapshot},
 };
 use access_log::AccessLog;
 use anyhow::{Context, anyhow};
+use chooser::{Chooser, ProxiedService};
 use descriptors::Descriptors;
 use flow::{End, ProxyFlow, ServiceByListener, canonical};
-use route::{Chooser, ProxiedService};
 use socket2::Socket;
 use std::{
     collections::{HashMap, HashSet},
@@ -40,17 +41,18 @@ pub struct Proxy {
     shared: Arc<WorkerContext>,
     workers: Workers,
     state: Mutex<ProxyState>,
-    /// How things stood at a handover. Counting on would show the flows as ended.
+    /// The counters at the moment of a handover. Later values would show the flows as ended.
     last_traffic: OnceLock<PlaneTraffic>,
 }
 
 #[derive(Default)]
 struct ProxyState {
     snapshot: Option<Arc<Snapshot>>,
-    /// Those configured now, and removed ones that still have flows.
+    /// The configured services, and removed ones that still have flows.
     services: HashMap<Name, Arc<ProxiedService>>,
     listeners: HashMap<Listener, BoundListener>,
-    /// The listeners are still another process's too, and this one may yet fail.
+    /// An upgrade is in progress: the old process still has the listeners too, and this one may
+    /// still fail.
     inheriting: bool,
     stopped: bool,
 }
@@ -58,13 +60,14 @@ struct ProxyState {
 #[derive(Default)]
 struct BoundListener {
     sockets: Vec<Arc<Socket>>,
-    /// Whom the workers serve here. Until they do, clients wait in the kernel's queue.
+    /// The service that the workers accept clients for. While it is `None`, clients wait in the
+    /// kernel's queue.
     serving: Option<Name>,
 }
 
 /// A service that the proxy has to serve, and how.
 struct Assignment {
-    snapshot: Arc<snapshot::ServiceSnapshot>,
+    snapshot: Arc<ServiceSnapshot>,
     duty: ProxyDuty,
 }
 
@@ -80,9 +83,9 @@ impl Assignment {
     }
 }
 
-/// What the workers must do about a snapshot, beyond reading its routes.
+/// What the workers must be told about a snapshot. They find new choosers by themselves.
 #[derive(Default)]
-struct Orders {
+struct WorkerChanges {
     close: Vec<Listener>,
     open: Vec<(Listener, Vec<Arc<Socket>>, Arc<ProxiedService>)>,
     evict: bool,
@@ -96,7 +99,7 @@ impl ProxyState {
             .clone()
     }
 
-    fn owners(&self) -> ServiceByListener {
+    fn service_by_listener(&self) -> ServiceByListener {
         let owner =
             |listener: &BoundListener| self.services.get(listener.serving.as_ref()?).cloned();
         self.listeners.iter().filter_map(|(&at, listener)| Some((at, owner(listener)?))).collect()
@@ -104,13 +107,13 @@ impl ProxyState {
 }
 
 impl Proxy {
-    pub fn start(config: &config::ProxySettings, feedback: Feedback) -> anyhow::Result<Self> {
+    pub fn start(config: &ProxySettings, feedback: Feedback) -> anyhow::Result<Self> {
         let shared = Arc::new(WorkerContext {
             workers: config.threads,
             feedback,
             descriptors: Descriptors::claim().context("cannot raise the limit on open files")?,
             access_log: config.access_log.as_deref().map(AccessLog::open).transpose()?,
-            strays: udp::Strays::default(),
+            offers: udp::OfferedSessions::default(),
             last_warning: Mutex::default(),
         });
         let workers = Workers::start(&shared).context("cannot start the proxy's threads")?;
@@ -126,20 +129,22 @@ impl Proxy {
         let state = self.state();
         let mut bound = HashMap::new();
         for service in services.iter().filter(|_| !state.stopped) {
-            let endpoint = service.listener();
-            let have = state.listeners.get(&endpoint).map_or(0, |listener| listener.sockets.len());
-            // An upgrade to more threads adds sockets once it is certain, since a failure would
-            // reset their queues. On a UDP port they would take clients away from their sessions.
-            let fixed = state.inheriting || endpoint.protocol == Protocol::Udp;
+            let listen = service.listener();
+            let have = state.listeners.get(&listen).map_or(0, |listener| listener.sockets.len());
+            // After an upgrade to more threads, TCP sockets are added only once the upgrade has
+            // succeeded, because a failure would reset the clients in their queues. UDP sockets are
+            // never added, because clients would then reach a socket that does not have their
+            // session.
+            let fixed = state.inheriting || listen.protocol == Protocol::Udp;
             if have >= self.shared.workers || (have > 0 && fixed) {
                 continue;
             }
             let ours =
-                state.listeners.keys().chain(bound.keys()).any(|&e| listener::overlap(endpoint, e));
+                state.listeners.keys().chain(bound.keys()).any(|&e| listener::overlap(listen, e));
             let sockets =
-                listener::bind(endpoint, &service.duty.options, self.shared.workers - have, ours);
+                listener::bind(listen, &service.duty.options, self.shared.workers - have, ours);
             let name = &service.snapshot.config.name;
-            bound.insert(endpoint, sockets.map_err(|error| anyhow!("service {name:?} {error}"))?);
+            bound.insert(listen, sockets.map_err(|error| anyhow!("service {name:?} {error}"))?);
         }
         Ok(bound)
     }
@@ -184,89 +189,92 @@ impl Proxy {
         services: &[Assignment],
         mut bound: HashMap<Listener, Vec<Arc<Socket>>>,
     ) -> io::Result<()> {
-        let mut orders = Orders::default();
+        let mut changes = WorkerChanges::default();
         let mut state = self.state();
         let mut previous = std::mem::take(&mut state.listeners);
         for assignment in services {
             let service = state.service(&assignment.snapshot.config.name);
-            let (route, reconfigured) = self.publish(&service, assignment, &mut orders);
-            let endpoint = assignment.listener();
-            let mut listener = previous.remove(&endpoint).unwrap_or_default();
-            let grown = bound.remove(&endpoint).map(|new| listener.sockets.extend(new)).is_some();
-            if reconfigured && endpoint.protocol == Protocol::Tcp {
+            let (chooser, reconfigured) = self.publish(&service, assignment, &mut changes);
+            let listen = assignment.listener();
+            let mut listener = previous.remove(&listen).unwrap_or_default();
+            let grown = bound.remove(&listen).map(|new| listener.sockets.extend(new)).is_some();
+            if reconfigured && listen.protocol == Protocol::Tcp {
                 listener
                     .sockets
                     .iter()
-                    .for_each(|socket| listener::refresh(socket, &route.options));
+                    .for_each(|socket| listener::refresh(socket, &chooser.options));
             }
             // Inherited UDP sockets must be served at once, since their sessions come next.
-            let has_sessions = state.inheriting && endpoint.protocol == Protocol::Udp;
+            let has_sessions = state.inheriting && listen.protocol == Protocol::Udp;
             let opens = match &listener.serving {
                 Some(name) => grown || *name != service.name,
-                None => has_sessions || !route.is_undecided(),
+                None => has_sessions || !chooser.awaits_first_checks(),
             };
             if opens {
                 listener.serving = Some(service.name.clone());
-                orders.open.push((endpoint, listener.sockets.clone(), service));
+                changes.open.push((listen, listener.sockets.clone(), service));
             }
-            state.listeners.insert(endpoint, listener);
+            state.listeners.insert(listen, listener);
         }
-        orders.close.extend(previous.into_keys());
+        changes.close.extend(previous.into_keys());
         let configured: HashSet<_> = services.iter().map(|one| &one.snapshot.config.name).collect();
         (state.services)
             .retain(|name, service| configured.contains(name) || Arc::strong_count(service) > 1);
         drop(state);
-        self.carry_out(orders)
+        self.tell_workers(changes)
     }
 
-    /// Makes `snapshot` the service's route, and says whether its config is another one.
+    /// Gives the service a chooser for the new snapshot. Returns it, and whether the config has
+    /// changed.
     fn publish(
         &self,
         service: &ProxiedService,
         Assignment { snapshot, duty }: &Assignment,
-        orders: &mut Orders,
+        changes: &mut WorkerChanges,
     ) -> (Arc<Chooser>, bool) {
-        let old = service.route.load_full();
+        let old = service.chooser.load_full();
         if let Some(old) = old.as_ref().filter(|old| Arc::ptr_eq(&old.snapshot, snapshot)) {
             return (old.clone(), false);
         }
-        let route = Arc::new(Chooser::new(
+        let chooser = Arc::new(Chooser::new(
             snapshot.clone(),
             duty.options.clone(),
             service,
             self.shared.workers,
         ));
-        service.route.store(Some(route.clone()));
+        service.chooser.store(Some(chooser.clone()));
         let old = old.map(|old| old.snapshot.clone());
         service.counters.retire_unused();
         let newly_evicted = |&backend| old.as_ref().is_none_or(|old| !old.evicts(backend));
-        orders.evict |= snapshot.evicted.iter().any(newly_evicted);
-        (route, old.is_none_or(|old| !Arc::ptr_eq(&old.config, &snapshot.config)))
+        changes.evict |= snapshot.evicted.iter().any(newly_evicted);
+        (chooser, old.is_none_or(|old| !Arc::ptr_eq(&old.config, &snapshot.config)))
     }
 
-    fn carry_out(&self, Orders { close, open, evict }: Orders) -> io::Result<()> {
+    fn tell_workers(&self, WorkerChanges { close, open, evict }: WorkerChanges) -> io::Result<()> {
         let relisten = !open.is_empty() || !close.is_empty();
         if !relisten && !evict {
             return Ok(());
         }
-        // A job of its own, so that no new listener gets a datagram before its session is on offer.
+        // This is a separate job, so that every session is on offer before a new listener gets a
+        // datagram.
         if !open.is_empty() && !close.is_empty() {
             let closing = close.clone();
             self.workers.each(move |worker| worker.offer_sessions(&closing));
         }
-        let owners = relisten.then(|| self.state().owners());
+        let by_listener = relisten.then(|| self.state().service_by_listener());
         let opened = self.workers.each(move |worker| {
             let opened = (open.iter())
                 .try_for_each(|(at, sockets, service)| worker.listen(*at, sockets, service));
             close.iter().for_each(|&at| worker.stop_listening(at));
-            owners.iter().for_each(|owners| worker.follow_listeners(owners));
+            by_listener.iter().for_each(|by_listener| worker.follow_listeners(by_listener));
             worker.end_where(End::Evicted, ProxyFlow::is_evicted);
             opened
         });
         opened.into_iter().collect()
     }
 
-    /// What the loads and limits of this moment would do with a new flow of the service `name`.
+    /// The backend that a new flow of the service `name` would get, with the present loads and
+    /// limits.
     pub fn predict(
         &self,
         name: &Name,
@@ -274,8 +282,8 @@ impl Proxy {
         local: SocketAddr,
     ) -> Option<Result<SocketAddr, RefusalReason>> {
         let service = self.state().services.get(name)?.clone();
-        let route = service.route.load_full()?;
-        Some(route.predict(&service, canonical(client), canonical(local)))
+        let chooser = service.chooser.load_full()?;
+        Some(chooser.predict(&service, canonical(client), canonical(local)))
     }
 
     fn services(&self) -> Vec<Arc<ProxiedService>> {
@@ -305,8 +313,8 @@ impl DataPlane for Proxy {
     fn removed_backends(&self) -> Vec<RemovedBackend> {
         let mut removed = Vec::new();
         for service in self.services() {
-            let Some(route) = service.route.load_full() else { continue };
-            for (address, replies) in service.counters.unlisted(&route.snapshot.backends) {
+            let Some(chooser) = service.chooser.load_full() else { continue };
+            for (address, replies) in service.counters.unlisted(&chooser.snapshot.backends) {
                 removed.push(RemovedBackend { service: service.name.clone(), address, replies });
             }
         }
@@ -316,9 +324,10 @@ impl DataPlane for Proxy {
     fn stop(&self) {
         let mut state = self.state();
         state.stopped = true;
-        let close = state.listeners.drain().map(|(endpoint, _)| endpoint).collect();
+        let close = state.listeners.drain().map(|(listen, _)| listen).collect();
         drop(state);
-        self.carry_out(Orders { close, ..Orders::default() }).expect("only opening can fail");
+        self.tell_workers(WorkerChanges { close, ..WorkerChanges::default() })
+            .expect("only opening can fail");
     }
 
     fn reclaim(&self) {

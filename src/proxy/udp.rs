@@ -1,15 +1,15 @@
-//! UDP. Each client gets a session: a socket of its own, connected to its backend, which is how
-//! replies find their way back.
+//! UDP. Each client gets a session with its own socket, which is connected to the backend. The
+//! socket that a reply arrives on shows which client it is for.
 
 mod moving;
-mod strays;
+mod offers;
 
-pub use strays::Strays;
+pub use offers::OfferedSessions;
 
 use super::{
+    chooser::ProxiedService,
     counters::Direction,
     flow::{End, ProxyFlow, RefusalReason, SavedFlow},
-    route::ProxiedService,
     worker::Worker,
 };
 use crate::sys::{
@@ -41,7 +41,7 @@ use tokio::{
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 struct SessionKey {
     client: SocketAddr,
-    /// On a wildcard address, the one that the client used, and that replies must come from.
+    /// For a wildcard listener: the address that the client sent to. Replies must come from it.
     local: Option<IpAddr>,
 }
 
@@ -57,7 +57,7 @@ pub struct UdpSession {
     socket: Watched<Arc<Socket>>,
     flow: RefCell<ProxyFlow>,
     state: Cell<SessionState>,
-    /// Held weakly, so that its socket closes the moment that it stops listening.
+    /// A weak reference, so that the listening socket closes as soon as it is no longer served.
     relay: RefCell<Weak<UdpRelay>>,
     task: OnceCell<AbortHandle>,
 }
@@ -65,10 +65,11 @@ pub struct UdpSession {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct SessionState {
     key: SessionKey,
-    /// The replies that each request earns, if the session is to end when they are all in.
+    /// The `replies` option: how many replies are expected for each request. The session ends when
+    /// `owed`, the count of missing replies, reaches 0.
     replies: Option<u32>,
     owed: u64,
-    /// It is among the [`Strays`].
+    /// It is among the [`OfferedSessions`].
     #[serde(default)]
     pub on_offer: bool,
 }
@@ -98,7 +99,7 @@ impl UdpRelay {
     pub async fn run(self: Rc<Self>, worker: Rc<Worker>) {
         while let Ok(mut ready) = poll_fn(|cx| self.socket.poll_read_ready(cx)).await {
             match self.forward_requests(&worker) {
-                // Replies get their turn, even in a flood.
+                // Let the tasks that carry replies run, even during a flood.
                 Ok(BATCH) => yield_now().await,
                 Err(error) if error.kind() != ErrorKind::WouldBlock => {}
                 _ => ready.clear_ready(),
@@ -128,24 +129,25 @@ impl UdpRelay {
         Ok(count)
     }
 
-    /// The client's session, opened now if need be. `None` if it is refused.
+    /// Finds or opens the client's session. Returns `None` if the client is refused.
     fn session(self: &Rc<Self>, worker: &Rc<Worker>, key: SessionKey) -> Option<Rc<UdpSession>> {
         if let Some(session) = self.sessions.borrow().get(&key) {
             return Some(session.clone());
         }
         let service = self.service.borrow();
-        let route = service.route.load_full()?;
+        let chooser = service.chooser.load_full()?;
         let local = (key.local.unwrap_or(self.address.ip()), self.address.port()).into();
         if let Some(session) = self.claim(worker, key.client, local) {
             return Some(session);
         }
-        let (mut flow, room) = ProxyFlow::begin(&service, &route, key.client, local);
-        let dialled = (flow.check_allowed(route.config()).and(room))
-            .and_then(|()| flow.dial(worker, &route, &mut Vec::new(), |_| Ok(())))
+        let (mut flow, room) = ProxyFlow::begin(&service, &chooser, key.client, local);
+        let dialled = (flow.check_allowed(chooser.config()).and(room))
+            .and_then(|()| flow.dial(worker, &chooser, &mut Vec::new(), |_| Ok(())))
             .and_then(|socket| watch_session(socket).or(Err(RefusalReason::OutOfMemory)));
         let socket = dialled.map_err(|refusal| flow.record(worker, End::Refused(refusal))).ok()?;
         flow.count_begun(worker);
-        let state = SessionState { key, replies: route.options.replies, owed: 0, on_offer: false };
+        let state =
+            SessionState { key, replies: chooser.options.replies, owed: 0, on_offer: false };
         Some(self.insert(worker, flow, state, socket))
     }
 
@@ -228,9 +230,9 @@ impl UdpSession {
     fn send_requests(&self, worker: &Worker, payloads: &[&[u8]]) -> Result<(), End> {
         let send = |payloads: &[&[u8]]| datagrams::send(self.socket(), payloads, None, None);
         if let Some(error) = self.pass_on(worker, Direction::In, payloads, send) {
-            self.judge(worker, &error)?;
+            self.handle_error(worker, &error)?;
         }
-        self.owe(|owed, each| owed + each * payloads.len() as u64)
+        self.update_owed_replies(|owed, each| owed + each * payloads.len() as u64)
     }
 
     /// Passes on one batch, and returns whether more may be waiting.
@@ -239,7 +241,7 @@ impl UdpSession {
         let count = match batch.receive(self.socket()) {
             Ok(count) => count,
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-            Err(error) => return self.judge(worker, &error).map(|()| true),
+            Err(error) => return self.handle_error(worker, &error).map(|()| true),
         };
         let payloads: [_; BATCH] = array::from_fn(|index| batch.payload(index));
         let SessionKey { client, local } = self.state.get().key;
@@ -248,17 +250,17 @@ impl UdpSession {
         });
         let mut flow = self.flow.borrow_mut();
         flow.active = Instant::now();
-        flow.clear_backend(worker);
-        self.owe(|owed, _| owed.saturating_sub(count as u64))?;
+        flow.report_success(worker);
+        self.update_owed_replies(|owed, _| owed.saturating_sub(count as u64))?;
         Ok(count == BATCH)
     }
 
-    /// Sends and counts `payloads`. One that cannot go is dropped, as on any congested path, and
-    /// the last such error is returned.
+    /// Sends and counts `payloads`. A datagram that cannot be sent is dropped, as a congested
+    /// router would do. Returns the last error.
     fn pass_on(
         &self,
         worker: &Worker,
-        way: Direction,
+        direction: Direction,
         mut payloads: &[&[u8]],
         send: impl Fn(&[&[u8]]) -> io::Result<usize>,
     ) -> Option<io::Error> {
@@ -267,7 +269,7 @@ impl UdpSession {
             let done = match send(payloads) {
                 Ok(sent) => {
                     let bytes: usize = payloads[..sent].iter().map(|payload| payload.len()).sum();
-                    flow.count_traffic(worker, way, sent as u64, bytes as u64);
+                    flow.count_traffic(worker, direction, sent as u64, bytes as u64);
                     sent
                 }
                 Err(error) => {
@@ -289,30 +291,32 @@ impl UdpSession {
     }
 
     /// Counts `error` against the backend if it says that the backend cannot be reached.
-    fn judge(&self, worker: &Worker, error: &io::Error) -> Result<(), End> {
+    fn handle_error(&self, worker: &Worker, error: &io::Error) -> Result<(), End> {
         let by_icmp = discard_icmp_errors(self.socket());
         let ends = match error.raw_os_error().unwrap_or(0) {
             libc::ECONNREFUSED => true,
-            // A router may say this for a moment (RFC 1122, 3.2.2.1), so the session stays until
-            // the backend is ejected.
+            // These errors may be brief (RFC 1122, 3.2.2.1), so the session stays until the backend
+            // is ejected.
             libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EHOSTDOWN | libc::ENONET if by_icmp => {
                 false
             }
             libc::ENOPROTOOPT | libc::EACCES if by_icmp => false,
-            // This host has lost its route, or the session's source address. The backend is not
-            // to blame. Only if there is a route from another address is a new socket of any use.
+            // This host has lost its route, or the session's source address, which is not the
+            // backend's fault. A new socket helps only if there is now a route from another
+            // address.
             libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EINVAL => {
                 let end = End::Refused(RefusalReason::SendFailed);
                 return if self.has_stale_source() { Err(end) } else { Ok(()) };
             }
             _ => return Ok(()),
         };
-        self.flow.borrow().blame_backend(worker);
+        self.flow.borrow().report_failure(worker);
         if ends { Err(End::Refused(RefusalReason::ConnectFailed)) } else { Ok(()) }
     }
 
-    /// Updates the replies owed, given those and the number for each request. At none, it is over.
-    fn owe(&self, update: impl FnOnce(u64, u64) -> u64) -> Result<(), End> {
+    /// Sets the count of missing replies to `update(count, replies for each request)`. The session
+    /// ends when the count is 0.
+    fn update_owed_replies(&self, update: impl FnOnce(u64, u64) -> u64) -> Result<(), End> {
         let state = self.state.get();
         let Some(each) = state.replies else { return Ok(()) };
         let owed = update(state.owed, each.into());

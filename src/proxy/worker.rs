@@ -3,9 +3,9 @@
 
 use super::{
     access_log::AccessLog,
+    chooser::ProxiedService,
     descriptors::Descriptors,
     flow::{End, ProxyFlow, RefusalReason, ServiceByListener},
-    route::ProxiedService,
     tcp, udp,
 };
 use crate::{
@@ -30,7 +30,8 @@ use tokio::{
     task::{JoinHandle, spawn_local},
 };
 
-/// Tasks run between two looks for new events: enough that a burst is seldom cut in two.
+/// How many tasks run between two polls for new events. It is high enough that a burst is seldom
+/// split.
 const BURST: u32 = 256;
 
 /// The least time between two warnings of a shortage.
@@ -42,7 +43,7 @@ pub struct WorkerContext {
     pub feedback: Feedback,
     pub descriptors: Descriptors,
     pub access_log: Option<AccessLog>,
-    pub strays: udp::Strays,
+    pub offers: udp::OfferedSessions,
     pub last_warning: Mutex<Option<Instant>>,
 }
 
@@ -53,7 +54,7 @@ pub struct Worker {
     pub batch: RefCell<sys::datagrams::Batch>,
     /// While this is set the worker runs jobs and nothing else, so no byte moves.
     pub frozen: Cell<bool>,
-    /// By endpoint, then by the socket's place among that endpoint's.
+    /// By listener, then by the socket's index among that listener's sockets.
     listeners: RefCell<HashMap<Listener, HashMap<usize, Listening>>>,
     /// Tasks that must be gone, with their sockets, before the current job counts as done.
     closing: RefCell<Vec<JoinHandle<()>>>,
@@ -70,12 +71,12 @@ enum ListenerKind {
 }
 
 impl Worker {
-    /// Serves this worker's share of an endpoint's sockets. After an upgrade to fewer threads
-    /// there are more sockets than workers, since closing one would reset its queue.
-    /// A socket that is served already only changes its service.
+    /// Serves this worker's share of a listener's sockets. After an upgrade to fewer threads there
+    /// are more sockets than workers, because closing one would reset the clients in its queue. For
+    /// a socket that is already served, only the service changes.
     pub fn listen(
         self: &Rc<Self>,
-        endpoint: Listener,
+        listen: Listener,
         sockets: &[Arc<Socket>],
         service: &Arc<ProxiedService>,
     ) -> io::Result<()> {
@@ -83,7 +84,7 @@ impl Worker {
             sockets.iter().enumerate().skip(self.index).step_by(self.shared.workers)
         {
             if let Some(served) =
-                self.listeners.borrow().get(&endpoint).and_then(|all| all.get(&place))
+                self.listeners.borrow().get(&listen).and_then(|all| all.get(&place))
             {
                 match &served.kind {
                     ListenerKind::Tcp(acceptor) => acceptor.service.replace(service.clone()),
@@ -92,8 +93,8 @@ impl Worker {
                 continue;
             }
             let (socket, service) = (sys::socket::watch_shared(socket.clone())?, service.clone());
-            let address = endpoint.address;
-            let (task, kind) = match endpoint.protocol {
+            let address = listen.address;
+            let (task, kind) = match listen.protocol {
                 Protocol::Tcp => {
                     let acceptor =
                         Rc::new(tcp::TcpAcceptor { socket, address, service: service.into() });
@@ -105,15 +106,15 @@ impl Worker {
                 }
             };
             let mut listeners = self.listeners.borrow_mut();
-            listeners.entry(endpoint).or_default().insert(place, Listening { task, kind });
+            listeners.entry(listen).or_default().insert(place, Listening { task, kind });
         }
         Ok(())
     }
 
-    /// Stops serving an endpoint. Its TCP connections go on, the queued ones too. Its UDP sessions
-    /// go on only if another listener has a socket for them to answer from.
-    pub fn stop_listening(self: &Rc<Self>, endpoint: Listener) {
-        let sockets = self.listeners.borrow_mut().remove(&endpoint).unwrap_or_default();
+    /// Stops serving a listener. Its TCP connections continue, including the queued ones. Its UDP
+    /// sessions continue only if another listener has a socket that they can reply from.
+    pub fn stop_listening(self: &Rc<Self>, listen: Listener) {
+        let sockets = self.listeners.borrow_mut().remove(&listen).unwrap_or_default();
         for (place, Listening { task, kind }) in sockets {
             match kind {
                 ListenerKind::Tcp(_) if self.frozen.get() => {}
@@ -125,7 +126,7 @@ impl Worker {
         }
     }
 
-    /// The UDP sockets served here, each with its place among its endpoint's.
+    /// The UDP sockets served here, each with its index among its listener's sockets.
     pub fn relays(&self) -> Vec<(usize, Rc<udp::UdpRelay>)> {
         let listeners = self.listeners.borrow();
         let relays = listeners.values().flatten().filter_map(|(&place, one)| match &one.kind {
@@ -135,7 +136,8 @@ impl Worker {
         relays.collect()
     }
 
-    /// A socket of the UDP listener that takes datagrams for `local`: that at `place`, if it is here.
+    /// A socket of the UDP listener that takes datagrams for `local`. The one with index `place` is
+    /// preferred, if this worker has it.
     pub fn relay_for(&self, local: SocketAddr, place: usize) -> Option<Rc<udp::UdpRelay>> {
         let listeners = self.listeners.borrow();
         let sockets = Listener::covering(Protocol::Udp, local).find_map(|at| listeners.get(&at))?;
@@ -154,13 +156,14 @@ impl Worker {
         }
     }
 
-    /// Moves each flow to the service that listens where it came in.
-    pub fn follow_listeners(&self, owners: &ServiceByListener) {
+    /// Moves each flow to the service that now has its listener.
+    pub fn follow_listeners(&self, by_listener: &ServiceByListener) {
         let workers = self.shared.workers;
         self.connections.with_all(|all| {
-            all.into_iter().for_each(|connection| connection.flow.follow_listener(owners, workers));
+            all.into_iter()
+                .for_each(|connection| connection.flow.follow_listener(by_listener, workers));
         });
-        self.relays().iter().for_each(|(_, relay)| relay.follow_listeners(owners, workers));
+        self.relays().iter().for_each(|(_, relay)| relay.follow_listeners(by_listener, workers));
     }
 
     /// Ends the flows that `condition` picks. TCP connections are reset.
@@ -171,7 +174,8 @@ impl Worker {
         }
     }
 
-    /// Counts refusals, and warns now and then of those that the operator can mend.
+    /// Counts refusals. If the cause is a shortage that the operator can fix, it also logs a
+    /// warning, at a limited rate.
     pub fn refuse(&self, service: &ProxiedService, refusal: RefusalReason, count: u64) {
         service.counters.count_refusals(refusal, count);
         let advice = match refusal {
@@ -190,7 +194,7 @@ impl Worker {
     }
 
     fn run(self: Rc<Self>, runtime: &LocalRuntime, mut jobs: UnboundedReceiver<Job>) {
-        runtime.spawn_local(tcp::Connections::keep(self.clone()));
+        runtime.spawn_local(tcp::Connections::run_housekeeper(self.clone()));
         loop {
             let next = match self.frozen.get() {
                 true => jobs.blocking_recv(),
@@ -211,7 +215,7 @@ impl Worker {
     }
 }
 
-/// Work for a worker's thread, which returns the way to say that it is done.
+/// Work for a worker's thread. It returns a function that reports its result to the sender.
 type Job = Box<dyn FnOnce(&Rc<Worker>) -> Box<dyn FnOnce()> + Send>;
 
 /// The worker threads, which end when this is dropped.
@@ -269,7 +273,7 @@ impl Workers {
         pending.collect::<Vec<_>>().into_iter().map(|outcome| outcome()).collect()
     }
 
-    /// Starts `job` on one worker, and returns the way to wait for its outcome.
+    /// Starts `job` on one worker. Returns a function that waits for the result.
     pub fn send<T: Send + 'static, F: FnOnce(&Rc<Worker>) -> T + Send + 'static>(
         &self,
         index: usize,

@@ -12,51 +12,53 @@ use std::{
     sync::{Arc, Weak},
 };
 
-/// Which of a service's backends form its pool, and which of those serve.
+/// Asks for a table: which of a service's backends are its members, and which of those serve.
 pub struct TableRequest {
-    recipe: TableSpec,
-    seats: Vec<TableMember>,
+    spec: TableSpec,
+    members: Vec<TableMember>,
 }
 
 impl TableRequest {
-    /// `None` if no backend in the pool serves. The pool's members must be in order of name.
+    /// `None` if no member serves. The members must be sorted by name.
     pub fn new(
         pool: &Pool,
         backends: &[BackendSnapshot],
         in_pool: impl Fn(&BackendSnapshot) -> bool,
     ) -> Option<Self> {
-        let members = || (0..).zip(backends).filter(|(_, backend)| in_pool(backend));
-        let seats: Vec<_> =
-            members().map(|(backend, b)| TableMember { backend, serving: b.serving }).collect();
-        let recipe = || TableSpec::new(pool, members().map(|(_, backend)| backend));
-        seats.iter().any(|seat| seat.serving).then(|| Self { recipe: recipe(), seats })
+        let selected = || (0..).zip(backends).filter(|(_, backend)| in_pool(backend));
+        let members: Vec<_> =
+            selected().map(|(backend, b)| TableMember { backend, serving: b.serving }).collect();
+        let spec = || TableSpec::new(pool, selected().map(|(_, backend)| backend));
+        members.iter().any(|member| member.serving).then(|| Self { spec: spec(), members })
     }
 }
 
-/// The tables that are in use. It keeps none alive.
+/// Finds the tables that are in use. It holds only weak references, so an unused table is freed.
 #[derive(Clone, Default)]
 pub struct TableCache {
-    pools: WeakCache<TableSpec, BaseTable>,
-    /// A table holds its pool, so the pool's address names it for as long as the table lives.
+    bases: WeakCache<TableSpec, BaseTable>,
+    /// The key has the base table's address. That address cannot be reused while the lookup table
+    /// lives, because the lookup table holds a reference to it.
     tables: WeakCache<(usize, Vec<TableMember>), LookupTable>,
 }
 
 impl TableCache {
-    /// One table for each selection, in order.
-    pub fn get(&mut self, selections: Vec<TableRequest>) -> Vec<Arc<LookupTable>> {
-        let (recipes, seats): (Vec<_>, Vec<_>) =
-            selections.into_iter().map(|selection| (selection.recipe, selection.seats)).unzip();
-        let pools = self.pools.get(&recipes, |index| BaseTable::build(&recipes[index]));
-        let keys: Vec<_> = pools.iter().map(|pool| Arc::as_ptr(pool).addr()).zip(seats).collect();
+    /// One table for each request, in the same order.
+    pub fn get(&mut self, requests: Vec<TableRequest>) -> Vec<Arc<LookupTable>> {
+        let (specs, members): (Vec<_>, Vec<_>) =
+            requests.into_iter().map(|request| (request.spec, request.members)).unzip();
+        let bases = self.bases.get(&specs, |index| BaseTable::build(&specs[index]));
+        let keys: Vec<_> = bases.iter().map(|base| Arc::as_ptr(base).addr()).zip(members).collect();
         self.tables
-            .get(&keys, |index| LookupTable::build(pools[index].clone(), keys[index].1.clone()))
+            .get(&keys, |index| LookupTable::build(bases[index].clone(), keys[index].1.clone()))
     }
 }
 
 struct WeakCache<K, V>(HashMap<K, Weak<V>>);
 
 impl<K: Clone + Eq + Hash, V: Send + Sync> WeakCache<K, V> {
-    /// Each key's value. `build` is given the index of one key of each kind that has none yet.
+    /// Returns each key's value. For each distinct key that has no value yet, `build` is called
+    /// once with that key's index.
     fn get(&mut self, keys: &[K], build: impl Fn(usize) -> V + Sync) -> Vec<Arc<V>> {
         self.0.retain(|_, value| value.strong_count() > 0);
         let found: Vec<_> = keys.iter().map(|key| self.find(key)).collect();

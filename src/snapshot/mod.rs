@@ -1,4 +1,5 @@
-//! What the control plane publishes: services, backends and tables, immutable and all at once.
+//! What the control plane publishes. A snapshot holds every service's backends and table, and never
+//! changes.
 
 mod cache;
 mod moves;
@@ -8,7 +9,7 @@ pub use cache::{TableCache, TableRequest};
 pub use moves::SlotMoves;
 pub use table::{LookupTable, TABLE_BUILDS};
 
-use crate::config::{self, Config, Name};
+use crate::config::{Config, Name, ServiceConfig};
 use maglev_packet::flow_hash;
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Instant};
 
@@ -29,12 +30,13 @@ impl Snapshot {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServiceSnapshot {
-    pub config: Arc<config::ServiceConfig>,
+    pub config: Arc<ServiceConfig>,
     /// Primaries by name, then backups by name. No two share a name or an address.
     pub backends: Vec<BackendSnapshot>,
     /// Where new flows go, or `None` if no backend takes them. Services with one pool share it.
     pub table: Option<Arc<LookupTable>>,
-    /// The first lookups and checks are not all in, so tables adopted from an earlier run stay.
+    /// Some sources or checks have not reported yet. Until they have, the packet path keeps the
+    /// table that it took over from an earlier process.
     pub starting: bool,
     /// Backends, current or removed, whose flows must end now: TCP is reset and UDP moves. Sorted.
     pub evicted: Vec<SocketAddr>,
@@ -43,7 +45,7 @@ pub struct ServiceSnapshot {
     pub silent: Vec<SocketAddr>,
     /// Slots that have changed backend, over all changes so far.
     pub slots_moved: u64,
-    /// The latest change that moved any.
+    /// The latest change that moved a slot.
     pub last_moves: Option<Arc<SlotMoves>>,
 }
 
@@ -62,7 +64,8 @@ impl ServiceSnapshot {
         self.table.as_ref()?.owner(self.hash(client, local))
     }
 
-    /// Every serving backend once: the chosen one, then those that would follow if it failed.
+    /// The serving backends in this flow's order of preference. The first is the chosen one, and
+    /// each next one is used if those before it fail.
     pub fn candidates(&self, client: SocketAddr, local: SocketAddr) -> impl Iterator<Item = usize> {
         let hash = self.hash(client, local);
         let walk = self.table.iter().flat_map(move |table| table.walk(hash));
@@ -79,7 +82,8 @@ impl ServiceSnapshot {
         self.table.as_ref().map_or(&[], |table| table.slots())
     }
 
-    /// For each of `old`'s backends, the index of ours at the same address, or `u16::MAX`.
+    /// For each backend of `old`, the index of the backend here that has the same address, or
+    /// `u16::MAX` if there is none.
     pub fn renumber(&self, old: &Self) -> Vec<u16> {
         let index: HashMap<_, u16> = self.backends.iter().map(|b| b.address).zip(0..).collect();
         old.backends.iter().map(|b| index.get(&b.address).map_or(u16::MAX, |&i| i)).collect()
@@ -102,15 +106,17 @@ pub struct BackendSnapshot {
     pub weight: u32,
     pub backup: bool,
     pub max_connections: Option<u32>,
-    /// The operator wants no new flows here, by command or by weight 0.
+    /// It keeps its flows and gets no new ones: by command, by weight 0, or because its source says
+    /// so.
     pub draining: bool,
-    /// Its health check fails. With no check, its host does not answer on the link.
+    /// Its health check fails, or its source says that it is down. With no check, its host does not
+    /// answer ARP or neighbour discovery.
     pub down: bool,
-    /// Its first check is not in.
+    /// Its first check has not finished.
     pub checking: bool,
-    /// Set aside for a while after failed connects or ICMP errors.
+    /// It gets no new flows for a while, because of failed connects or ICMP errors.
     pub ejected: bool,
-    /// The outcome of the facts above, backups and `fail_open`: it takes new flows.
+    /// It takes new flows. This follows from the fields above, the other backends and `fail_open`.
     pub serving: bool,
     /// When it began serving, for slow start. `None` if it has served since its service started.
     pub serving_since: Option<Instant>,

@@ -1,18 +1,21 @@
-//! Where in a table slots changed backend, summed up small enough to keep after the old table.
+//! A summary of which slots of a table went to another backend. It is small, so it can be kept
+//! after the old table is freed.
 
 use super::ServiceSnapshot;
 use crate::config::Name;
 use std::{ops::Range, time::Instant};
 
-/// A table is summed up in this many stretches of neighbouring slots, or fewer if it is smaller.
-const STRETCHES: usize = 128;
+/// The summary divides a table into this many segments of neighbouring slots. A smaller table has
+/// one segment for each slot.
+const SEGMENTS: usize = 128;
 
 #[derive(Debug, PartialEq)]
 pub struct SlotMoves {
     pub at: Instant,
-    /// For each stretch, who had its first slot before. Empty if the table's size changed.
+    /// For each segment, the backend that owned its first slot before. Empty if the table's size
+    /// changed.
     pub before: Vec<Name>,
-    /// For each stretch, how many of its slots lead to another address now.
+    /// For each segment, how many of its slots now go to another address.
     pub moved: Vec<usize>,
 }
 
@@ -21,18 +24,14 @@ impl SlotMoves {
     pub fn between(old: &ServiceSnapshot, new: &ServiceSnapshot, at: Instant) -> Self {
         let (was, is) = (old.slots(), new.slots());
         if was.len() != is.len() {
-            return Self {
-                at,
-                before: Vec::new(),
-                moved: stretches(is).map(|s| s.len()).collect(),
-            };
+            return Self { at, before: Vec::new(), moved: segments(is).map(|s| s.len()).collect() };
         }
         let renumbered = new.renumber(old);
-        let moved_in = |stretch: Range<usize>| {
-            let pairs = was[stretch.clone()].iter().zip(&is[stretch]);
+        let moved_in = |segment: Range<usize>| {
+            let pairs = was[segment.clone()].iter().zip(&is[segment]);
             pairs.filter(|&(&was, &is)| renumbered[usize::from(was)] != is).count()
         };
-        Self { at, before: old.sampled_owners(), moved: stretches(is).map(moved_in).collect() }
+        Self { at, before: old.sampled_owners(), moved: segments(is).map(moved_in).collect() }
     }
 
     pub fn slots_moved(&self) -> u64 {
@@ -41,9 +40,9 @@ impl SlotMoves {
 }
 
 impl ServiceSnapshot {
-    /// The first slot of each stretch.
+    /// The first slot of each segment.
     pub fn sampled_slots(&self) -> impl Iterator<Item = usize> {
-        stretches(self.slots()).map(|stretch| stretch.start)
+        segments(self.slots()).map(|segment| segment.start)
     }
 
     /// The backends of those slots.
@@ -53,7 +52,7 @@ impl ServiceSnapshot {
     }
 }
 
-fn stretches(slots: &[u16]) -> impl Iterator<Item = Range<usize>> {
-    let (size, count) = (slots.len(), slots.len().min(STRETCHES));
+fn segments(slots: &[u16]) -> impl Iterator<Item = Range<usize>> {
+    let (size, count) = (slots.len(), slots.len().min(SEGMENTS));
     (0..count).map(move |n| n * size / count..(n + 1) * size / count)
 }

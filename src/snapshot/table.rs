@@ -1,4 +1,8 @@
-//! A pool's placement, and the effective table that is left when only some of the pool serves.
+//! Lookup tables, which give each flow's hash a backend.
+//!
+//! A [`BaseTable`] is built from all members of a pool. A [`LookupTable`] is derived from it by
+//! giving away the slots of members that do not serve. So a failure or a drain moves no other
+//! backend's flows.
 
 use crate::config::{Name, Pool, PoolAlgorithm};
 use either::Either;
@@ -14,13 +18,13 @@ use xxhash_rust::xxh64::Xxh64;
 /// The metric for the time taken to build a table.
 pub const TABLE_BUILDS: &str = "maglev_table_build_duration_seconds";
 
-/// Everything that a pool's placement depends on.
+/// Everything that a base table depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct TableSpec {
     /// `None` is nginx's ring.
     fill: Option<Fill>,
     size: TableSize,
-    /// By name.
+    /// Each member's name, weight and address, sorted by name.
     members: Vec<(Name, u32, SocketAddr)>,
 }
 
@@ -39,7 +43,7 @@ impl TableSpec {
     }
 }
 
-/// Where keys go while every member is available. Failures and drains leave it alone.
+/// Where flows go when every member serves. Failures and drains do not change it.
 #[derive(Debug)]
 pub(super) enum BaseTable {
     Slots(maglev_hash::Table),
@@ -47,23 +51,23 @@ pub(super) enum BaseTable {
 }
 
 impl BaseTable {
-    pub fn build(recipe: &TableSpec) -> Self {
+    pub fn build(spec: &TableSpec) -> Self {
         let start = Instant::now();
-        let members = recipe.members.iter().map(|(name, weight, _)| (name, *weight));
-        let pool = Backends::weighted(members).and_then(|backends| match recipe.fill {
-            Some(fill) => maglev_hash::Table::new(fill, &backends, recipe.size).map(Self::Slots),
+        let members = spec.members.iter().map(|(name, weight, _)| (name, *weight));
+        let base = Backends::weighted(members).and_then(|backends| match spec.fill {
+            Some(fill) => maglev_hash::Table::new(fill, &backends, spec.size).map(Self::Slots),
             None => {
-                let addresses: Vec<_> = recipe.members.iter().map(|member| member.2).collect();
+                let addresses: Vec<_> = spec.members.iter().map(|member| member.2).collect();
                 let ring = Ring::nginx_at(&backends, |index| addresses[index].to_string())?;
                 Ok(Self::Nginx(ring, addresses))
             }
         });
         metrics::histogram!(TABLE_BUILDS).record(start.elapsed());
-        pool.expect("a service's backends are distinct, and have passed `can_hold`")
+        base.expect("a service's backends are distinct, and have passed `can_hold`")
     }
 }
 
-/// One member of a pool, as a service sees it.
+/// One member of a base table, as a particular service sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct TableMember {
     /// Its index among the service's backends.
@@ -74,15 +78,15 @@ pub(super) struct TableMember {
 /// Where a service's new flows go. Every index is into the service's backends.
 #[derive(Debug)]
 pub struct LookupTable {
-    pool: Arc<BaseTable>,
-    seats: Vec<TableMember>,
-    /// Absent when the pool's own slots are already right.
+    base: Arc<BaseTable>,
+    members: Vec<TableMember>,
+    /// `None` if they would be the same as the base table's slots.
     slots: Option<Vec<u16>>,
     shares: Vec<f64>,
     fingerprint: u64,
 }
 
-/// Equal tables are built once and shared, so identity is equality.
+/// Equal tables are built once and shared, so it is enough to compare their addresses.
 impl PartialEq for LookupTable {
     fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)
@@ -90,22 +94,23 @@ impl PartialEq for LookupTable {
 }
 
 impl LookupTable {
-    /// At least one of `seats` is serving.
-    pub(super) fn build(pool: Arc<BaseTable>, seats: Vec<TableMember>) -> Self {
-        let (slots, pool_shares, fingerprint) = match &*pool {
+    /// At least one of `members` must be serving.
+    pub(super) fn build(base: Arc<BaseTable>, members: Vec<TableMember>) -> Self {
+        let (slots, base_shares, fingerprint) = match &*base {
             BaseTable::Slots(table) => {
-                let all_serve = seats.iter().all(|seat| seat.serving);
-                let untouched = all_serve && (0..).zip(&seats).all(|(n, seat)| seat.backend == n);
-                let walked = if all_serve { None } else { table.effective(|i| seats[i].serving) };
+                let all_serve = members.iter().all(|member| member.serving);
+                let untouched =
+                    all_serve && (0..).zip(&members).all(|(n, member)| member.backend == n);
+                let walked = if all_serve { None } else { table.effective(|i| members[i].serving) };
                 let owners = walked.as_ref().unwrap_or(table.owners());
-                let backend = |&member: &u16| seats[usize::from(member)].backend;
+                let backend = |&index: &u16| members[usize::from(index)].backend;
                 let slots = (!untouched).then(|| owners.slots().iter().map(backend).collect());
                 (slots, owners.shares(), owners.fingerprint())
             }
             BaseTable::Nginx(ring, addresses) => {
-                let serving = ring.backends().iter().zip(&seats);
+                let serving = ring.backends().iter().zip(&members);
                 let weights: Vec<_> = serving
-                    .map(|(member, seat)| member.weight() * u32::from(seat.serving))
+                    .map(|(backend, member)| backend.weight() * u32::from(member.serving))
                     .collect();
                 let mut digest = Xxh64::new(0);
                 for (address, weight) in addresses.iter().zip(&weights).filter(|(_, w)| **w > 0) {
@@ -115,23 +120,25 @@ impl LookupTable {
                 (None, weights.iter().map(|&w| f64::from(w) / total).collect(), digest.digest())
             }
         };
-        let mut shares = vec![0.0; seats.last().map_or(0, |seat| usize::from(seat.backend) + 1)];
-        for (seat, share) in seats.iter().zip(pool_shares) {
-            shares[usize::from(seat.backend)] = share;
+        let mut shares =
+            vec![0.0; members.last().map_or(0, |member| usize::from(member.backend) + 1)];
+        for (member, share) in members.iter().zip(base_shares) {
+            shares[usize::from(member.backend)] = share;
         }
-        Self { pool, seats, slots, shares, fingerprint }
+        Self { base, members, slots, shares, fingerprint }
     }
 
     /// Each slot's backend. Only serving ones appear. nginx's ring has no slots.
     pub fn slots(&self) -> &[u16] {
-        match (&self.slots, &*self.pool) {
+        match (&self.slots, &*self.base) {
             (Some(slots), _) => slots,
             (None, BaseTable::Slots(table)) => table.owners().slots(),
             (None, BaseTable::Nginx(..)) => &[],
         }
     }
 
-    /// Equal on balancers that send every flow to a backend of the same name.
+    /// A hash of the table. Two balancers have the same one if they send every flow to a backend of
+    /// the same name.
     pub fn fingerprint(&self) -> u64 {
         self.fingerprint
     }
@@ -142,7 +149,7 @@ impl LookupTable {
 
     /// The slot of a flow's hash, if the table has slots.
     pub fn slot(&self, hash: u64) -> Option<usize> {
-        match &*self.pool {
+        match &*self.base {
             BaseTable::Slots(table) => Some(table.owners().slot(hash)),
             BaseTable::Nginx(..) => None,
         }
@@ -152,26 +159,28 @@ impl LookupTable {
     pub fn owner(&self, hash: u64) -> Option<usize> {
         match self.slot(hash) {
             Some(slot) => Some(self.slots()[slot].into()),
-            None => self.seats_along(hash).find(|seat| seat.serving).map(|s| s.backend.into()),
+            None => {
+                self.members_along(hash).find(|member| member.serving).map(|s| s.backend.into())
+            }
         }
     }
 
     /// The pool's backends, serving or not, in this hash's order of preference.
     pub fn walk(&self, hash: u64) -> impl Iterator<Item = usize> {
-        self.seats_along(hash).map(|seat| seat.backend.into())
+        self.members_along(hash).map(|member| member.backend.into())
     }
 
-    fn seats_along(&self, hash: u64) -> impl Iterator<Item = TableMember> {
-        let members = match &*self.pool {
+    fn members_along(&self, hash: u64) -> impl Iterator<Item = TableMember> {
+        let indexes = match &*self.base {
             BaseTable::Slots(table) => Either::Left(table.walk(hash)),
             BaseTable::Nginx(ring, _) => Either::Right(ring.walk(hash)),
         };
-        members.map(|member| self.seats[member])
+        indexes.map(|index| self.members[index])
     }
 
     /// nginx hashes the client's address as text, in place of the flow hash.
     pub(super) fn own_hash(&self, client: IpAddr) -> Option<u64> {
-        let BaseTable::Nginx(ring, _) = &*self.pool else { return None };
+        let BaseTable::Nginx(ring, _) = &*self.base else { return None };
         let mut text = std::io::Cursor::new([0; 45]);
         write!(text, "{}", client.to_canonical()).expect("no address is longer");
         Some(ring.hash(&text.get_ref()[..text.position() as usize]))

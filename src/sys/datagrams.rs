@@ -14,11 +14,11 @@ use std::{
 pub const BATCH: usize = 32;
 
 /// Room for the largest datagram, and a little more, so that buffers start in different cache sets.
-const ROOM: usize = (1 << 16) + 192;
+const BUFFER_BYTES: usize = (1 << 16) + 192;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-union Address {
+union RawAddress {
     v4: sockaddr_in,
     v6: sockaddr_in6,
 }
@@ -42,7 +42,7 @@ union Info {
 pub struct Batch {
     bytes: Vec<u8>,
     lens: [usize; BATCH],
-    peers: [Address; BATCH],
+    peers: [RawAddress; BATCH],
     controls: [ControlBuffer; BATCH],
 }
 
@@ -50,22 +50,23 @@ impl Batch {
     pub fn new() -> Self {
         // SAFETY: these are C structures of integers, for which zero is valid.
         let (peers, controls) = unsafe { (mem::zeroed(), mem::zeroed()) };
-        Self { bytes: vec![0; BATCH * ROOM], lens: [0; BATCH], peers, controls }
+        Self { bytes: vec![0; BATCH * BUFFER_BYTES], lens: [0; BATCH], peers, controls }
     }
 
     /// Takes the datagrams that wait on a non-blocking socket, and returns how many.
     pub fn receive(&mut self, socket: &Socket) -> io::Result<usize> {
         let (mut headers, mut parts) = blank();
-        let places = self.bytes.chunks_exact_mut(ROOM).zip(&mut self.peers).zip(&mut self.controls);
-        for ((header, part), ((room, peer), control)) in
+        let places =
+            self.bytes.chunks_exact_mut(BUFFER_BYTES).zip(&mut self.peers).zip(&mut self.controls);
+        for ((header, part), ((buffer, peer), control)) in
             headers.iter_mut().zip(&mut parts).zip(places)
         {
-            *part = iovec { iov_base: room.as_mut_ptr().cast(), iov_len: ROOM };
+            *part = iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: BUFFER_BYTES };
             control.header.cmsg_len = 0;
             let header = &mut header.msg_hdr;
             (header.msg_iov, header.msg_iovlen) = (part, 1);
             header.msg_name = ptr::from_mut(peer).cast();
-            header.msg_namelen = size_of::<Address>() as _;
+            header.msg_namelen = size_of::<RawAddress>() as _;
             header.msg_control = ptr::from_mut(control).cast();
             header.msg_controllen = size_of::<ControlBuffer>() as _;
         }
@@ -80,7 +81,7 @@ impl Batch {
     }
 
     pub fn payload(&self, index: usize) -> &[u8] {
-        &self.bytes[index * ROOM..][..self.lens[index]]
+        &self.bytes[index * BUFFER_BYTES..][..self.lens[index]]
     }
 
     pub fn sender(&self, index: usize) -> SocketAddr {

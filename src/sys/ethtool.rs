@@ -1,4 +1,4 @@
-//! What `ethtool` asks of a network card.
+//! The `ethtool` requests that read and change a network card's settings.
 
 use super::socket::checked;
 use std::{

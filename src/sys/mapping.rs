@@ -1,4 +1,4 @@
-//! An eBPF array in our own memory, and the identity of a network namespace.
+//! Maps an eBPF array into this process's memory, and identifies a network namespace.
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::{
@@ -9,7 +9,7 @@ use std::{
     sync::atomic::AtomicU64,
 };
 
-/// Words that the kernel reads and writes while we do.
+/// Memory that the kernel and this process read and write at the same time.
 pub struct SharedWords(NonNull<[AtomicU64]>);
 
 // SAFETY: the memory is only ever reached as atomics.
@@ -44,7 +44,8 @@ impl Drop for SharedWords {
     }
 }
 
-/// A number that this thread's network namespace alone has had since the machine started.
+/// An id of this thread's network namespace. No other namespace has had it since the machine
+/// started.
 pub fn namespace_cookie() -> io::Result<u64> {
     use std::os::fd::AsRawFd;
     let socket = std::os::unix::net::UnixDatagram::unbound()?;

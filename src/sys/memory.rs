@@ -3,9 +3,9 @@
 use rustix::process::{Resource, getrlimit};
 use std::{fs, path::Path};
 
-/// Gives every allocation of a table's size a mapping of its own, which goes back to the system
-/// when it is freed. Left alone, glibc moves them into its heaps after the first is freed, and
-/// tables that come and go then leave holes that make the process grow.
+/// Makes glibc use `mmap` for every allocation as large as a table, so that freeing it returns the
+/// memory to the system. By default, glibc puts such allocations on the heap after the first one is
+/// freed. Replaced tables then leave holes there, and the process grows.
 pub fn return_freed_tables() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it only sets a number, under the allocator's own lock.
@@ -50,7 +50,7 @@ const HIERARCHIES: [Hierarchy; 2] = [
 ];
 
 impl FreeMemory {
-    /// Under the tightest limit on this process.
+    /// What is free under the tightest limit on this process.
     pub fn own() -> Option<Self> {
         let status = read("/proc/self/status");
         let under = |resource, used, limit| {
@@ -62,7 +62,7 @@ impl FreeMemory {
         [data, space, Self::shared()].into_iter().flatten().min()
     }
 
-    /// Under the tightest limit that this process shares with its children.
+    /// What is free under the tightest limit that this process shares with its children.
     pub fn shared() -> Option<Self> {
         let host = field(&read("/proc/meminfo"), "MemAvailable:");
         let host = host.map(|kib| Self { free: kib << 10, limit: "the host" });
@@ -90,7 +90,7 @@ impl Hierarchy {
     }
 }
 
-/// A file that is not there says nothing.
+/// A missing file reads as empty.
 fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default()
 }

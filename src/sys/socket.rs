@@ -12,7 +12,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 /// A socket that the current tokio runtime watches.
 pub type Watched<S = Socket> = AsyncFd<Owner<S>>;
 
-/// Keeps one descriptor open for as long as it lives, and gives no way to swap it.
+/// Owns one descriptor and does not allow it to be replaced, as `AsyncFd` requires.
 pub struct Owner<S>(S);
 
 impl<S: AsRawFd> AsRawFd for Owner<S> {
@@ -51,7 +51,7 @@ pub fn defer_handshake_ack(socket: &Socket) -> io::Result<()> {
     enable(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT)
 }
 
-/// Has each datagram come with the address that it was sent to.
+/// Makes the socket report each datagram's destination address.
 pub fn report_destinations(socket: &Socket, ipv6: bool) -> io::Result<()> {
     match ipv6 {
         true => enable(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
@@ -59,7 +59,7 @@ pub fn report_destinations(socket: &Socket, ipv6: bool) -> io::Result<()> {
     }
 }
 
-/// Has a UDP socket fail with every ICMP error. By default Linux hides "host unreachable".
+/// Makes a UDP socket report every ICMP error. By default Linux hides "host unreachable".
 pub fn report_icmp_errors(socket: &Socket, ipv6: bool) -> io::Result<()> {
     match ipv6 {
         true => enable(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR),
@@ -67,7 +67,8 @@ pub fn report_icmp_errors(socket: &Socket, ipv6: bool) -> io::Result<()> {
     }
 }
 
-/// Empties the queue of such errors, which takes room from datagrams. Returns whether it held any.
+/// Empties the socket's queue of ICMP errors, which uses space in its receive buffer. Returns
+/// whether there were any.
 pub fn discard_icmp_errors(socket: &Socket) -> bool {
     std::iter::from_fn(|| socket.recv_with_flags(&mut [], libc::MSG_ERRQUEUE).ok()).count() > 0
 }

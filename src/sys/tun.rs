@@ -3,8 +3,8 @@
 use super::socket::checked;
 use std::{fs::File, io, os::fd::AsRawFd};
 
-/// Makes a TUN interface named after `pattern`, in which the kernel replaces `%d`. Returns the
-/// file that keeps it in being, and its index.
+/// Creates a TUN interface named after `pattern`, in which the kernel replaces `%d`. Returns a file
+/// and the interface's index. The interface exists until that file is closed.
 pub fn open(pattern: &str) -> io::Result<(File, u32)> {
     let file = File::options().read(true).write(true).open("/dev/net/tun")?;
     let flags = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_TUN as libc::c_short };

@@ -53,7 +53,7 @@ fn slow_start_holds_clients_back_from_a_newcomer_and_then_lets_them_go() {
     let newcomers_share = || by_client(&site).iter().filter(|name| *name == "1").count();
     assert!(newcomers_share() < 10);
 
-    // Alone, it takes everyone, warm or not.
+    // While it is the only backend, it takes every client despite its slow start.
     balancer.ask(&["backend", "drain", "test", "0"]);
     assert_eq!(newcomers_share(), 200);
 

@@ -52,7 +52,7 @@ fn exhaust(site: &Site) -> Vec<TcpStream> {
     held
 }
 
-/// Clock ticks of processor time, of which there are 100 a second.
+/// CPU time in clock ticks, of which there are 100 a second.
 fn busy_time(balancer: &Balancer) -> u64 {
     let stat = fs::read_to_string(format!("/proc/{}/stat", balancer.process.id())).unwrap();
     stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
@@ -62,7 +62,7 @@ fn assert_calm_in_a_shortage(site: &Site, balancer: &Balancer, reason: &str) {
     let held = exhaust(site);
     (0..50).for_each(|_| site.assert_refused());
     let before = busy_time(balancer);
-    // Spinning shows only over a span of time.
+    // A busy loop can be measured only over some time.
     thread::sleep(Duration::from_millis(300));
     assert!(busy_time(balancer) - before < 10, "it spins");
     held.iter().for_each(assert_echoes);

@@ -83,7 +83,7 @@ impl Site {
         Balancer::start_on(&self.middle, MAGLEV, &self.config(backends, options))
     }
 
-    /// A balancer whose one backend is a listener for the test to play.
+    /// A balancer whose only backend is a listener that the test controls.
     pub fn start_bare(&self, options: &str) -> (Balancer, TcpListener) {
         let address = self.server_address();
         let listener = self.servers.run(|| TcpListener::bind(address)).unwrap();

@@ -155,7 +155,8 @@ fn urgent_data_arrives_in_its_place_and_as_urgent() {
     for before in [3, 40_000] {
         let (mut client, server) = site.pair(&listener);
         let before = pattern(5, before);
-        // Stopped, the proxy finds the urgent mark in the middle of what waits for it.
+        // The proxy is stopped for a moment, so that it finds the urgent mark in the middle of the
+        // waiting bytes.
         balancer.process.signal(Signal::STOP);
         client.write_all(&before).unwrap();
         SockRef::from(&client).send_out_of_band(b"!").unwrap();

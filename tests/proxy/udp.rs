@@ -41,7 +41,7 @@ fn a_burst_from_many_clients_keeps_each_ones_order() {
     let balancer = site.start(&backends, UDP);
     let clients: Vec<_> = (0..3).map(|_| site.client.udp(site.service)).collect();
     let datagram = |client: usize, n: usize| pattern((client * 100 + n) as u64, 1 + n / 4);
-    // Stopped, the proxy finds several full batches waiting.
+    // The proxy is stopped for a moment, so that it finds several full batches waiting.
     balancer.process.signal(Signal::STOP);
     for n in 0..40 {
         for (index, client) in clients.iter().enumerate() {

@@ -52,7 +52,7 @@ fn a_removed_backend_that_is_alive_keeps_its_session_beyond_the_idle_timeout() {
     let client = site.client.udp(site.service);
     let before = udp_identity(&client).unwrap();
     balancer.reload(&site.config(&backends[1..], &rest));
-    // Two sessions that end of idleness, one after the other, are the clock.
+    // To let time pass, wait for two sessions to reach the idle timeout, one after the other.
     for _ in 0..2 {
         udp_identity(&site.client.udp(site.service)).unwrap();
         wait_until("the idle session ends", || {
@@ -79,7 +79,7 @@ fn a_routers_host_unreachable_ejects_a_backend() {
     }
 }
 
-/// Has the host stop or resume answering, while its link stays up.
+/// Makes the host stop or resume answering, while its link stays up.
 fn set_plugged(lab: &Lab, n: usize, plugged: bool) {
     lab.router.ip(&format!("link set be{n} {}", if plugged { "master lan" } else { "nomaster" }));
 }

@@ -127,7 +127,7 @@ fn health_overrides_and_the_flows_of_removed_services_carry_over() {
     balancer.ask(&["backend", "drain", "test", "1"]);
     let address = backends.pop().unwrap().address;
     wait_until("it is down", || states()[2] == "down");
-    // A process that started afresh would believe this backend's first check.
+    // A process without the saved state would accept this backend's first check as its verdict.
     let _back = Backend::start(&site.servers, "2", &[address]);
 
     balancer.write_config(&config);

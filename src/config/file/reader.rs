@@ -1,6 +1,6 @@
 //! Reads typed values out of TOML, so that every error can point at its place in the file.
 
-use crate::config::{Keyword, limits::Bounded};
+use crate::config::{Keyword, limits::InRange};
 use std::{
     fmt::Display,
     ops::{Range, RangeInclusive},
@@ -97,7 +97,7 @@ impl<'a> TomlValue<'a> {
         }
     }
 
-    pub fn number<T: TryFrom<i64> + Bounded>(self, range: RangeInclusive<T>) -> Result<T> {
+    pub fn number<T: TryFrom<i64> + InRange>(self, range: RangeInclusive<T>) -> Result<T> {
         let DeValue::Integer(digits) = self.toml.get_ref() else {
             return Err(self.mismatch("a whole number, without quotes"));
         };

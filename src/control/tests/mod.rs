@@ -7,6 +7,7 @@ mod sources;
 mod tables;
 
 use super::*;
+use crate::snapshot::{ServiceSnapshot, SlotMoves};
 use std::{net::SocketAddr, time::Duration};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ struct Sim {
 }
 
 impl Sim {
-    /// Just started: nothing has been checked.
+    /// A control plane that has just started, so nothing has been checked.
     fn cold(text: &str) -> Self {
         let now = Instant::now();
         let control = Control::new(Config::parse(text).unwrap(), Overrides::default(), now);
@@ -76,7 +77,7 @@ impl Sim {
 
     fn pass_first_checks(&mut self) {
         let unknown =
-            |c: &Control, id, _: &Probe| *c.probes.verdict(Some(id)) == CheckStatus::Unknown;
+            |c: &Control, id, _: &Probe| *c.probes.verdict(Some(id)) == CheckVerdict::Unknown;
         self.report(&ProbeResult::Passed, unknown);
     }
 
@@ -128,7 +129,7 @@ impl Sim {
         self.wait(Duration::ZERO);
     }
 
-    fn web(&self) -> Arc<snapshot::ServiceSnapshot> {
+    fn web(&self) -> Arc<ServiceSnapshot> {
         self.control.snapshot().services[0].clone()
     }
 

@@ -91,7 +91,7 @@ fn a_flows_next_candidate_is_where_it_goes_when_its_backend_fails() {
 }
 
 #[test]
-fn a_plan_foretells_what_the_reload_moves() {
+fn a_plan_predicts_what_the_reload_moves() {
     let mut sim = Sim::new(&(web(&[1, 2, 3], "") + &service_file(1, &pool(&[1]), "")));
     sim.results(3, "---");
     let next = web(&[1, 2, 3, 4], "") + &service_file(2, &pool(&[1]), "");

@@ -5,16 +5,16 @@ mod saved;
 pub use saved::SavedConnection;
 
 use super::{
-    header::{self, Ends},
+    header,
     peer::{Peer, reset_on_close},
     stream::{Buffers, Stream, StreamError},
 };
 use crate::{
     proxy::{
+        chooser::Chooser,
         counters::Direction,
-        flow::{End, ProxyFlow, RefusalReason},
+        flow::{End, Ends, ProxyFlow, RefusalReason},
         listener::set_connection_options,
-        route::Chooser,
         worker::Worker,
     },
     sys::socket::{defer_handshake_ack, unacknowledged},
@@ -30,23 +30,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long the survivor of a reset may stall before the bytes still owed to it are given up.
-const SALVAGE_PATIENCE: Duration = Duration::from_secs(10);
+/// After one side resets, the other side still gets the bytes that were sent before. If it takes
+/// none for this long, the rest are dropped.
+const SALVAGE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Connection {
     pub flow: ProxyFlow,
     stage: Stage,
     client: Peer,
     backend: Option<Peer>,
-    /// From client to backend. Boxed, the streams fill gaps that the runtime's aligned allocations
-    /// leave, which makes an idle connection an eighth smaller.
+    /// From client to backend. The streams are boxed because they then fill gaps between the
+    /// runtime's aligned allocations. That makes an idle connection an eighth smaller.
     upstream: Box<Stream>,
     downstream: Box<Stream>,
-    /// When to act if nothing happens, in every stage but `Relaying`.
+    /// When the current stage times out. `Relaying` uses the idle timeout instead.
     due: Instant,
     /// Backends that could not be reached.
     tried: Vec<SocketAddr>,
-    /// Unacknowledged bytes at the last look. A change shows that a slow reader is still reading.
+    /// The count of unacknowledged bytes when it was last read. If it changes, a slow reader is
+    /// still reading.
     queued: u32,
 }
 
@@ -57,10 +59,11 @@ enum Stage {
     AwaitingHeader,
     Connecting,
     Relaying,
-    /// One side has reset. The other gets what was sent to it before that, then a reset too.
+    /// One side has reset. The other side gets the bytes that were sent before that, and then a
+    /// reset.
     Salvaging {
         failed: ConnectionSide,
-        /// The failed side had finished its stream first, so that end is passed on as well.
+        /// The failed side sent a FIN before its reset, so the other side gets a FIN too.
         finished: bool,
     },
 }
@@ -96,7 +99,8 @@ impl Connection {
         })
     }
 
-    /// Goes as far as the sockets allow. Call [`Self::expire`] if [`Self::deadline`] comes first.
+    /// Does all the work that is possible without blocking. If [`Self::deadline`] comes before it
+    /// is ready, call [`Self::expire`].
     pub fn poll(&mut self, worker: &Worker, buffers: &mut Buffers, cx: &mut Context) -> Poll<End> {
         loop {
             let step = match self.stage {
@@ -114,22 +118,23 @@ impl Connection {
         }
     }
 
-    fn route(&self) -> Result<Arc<Chooser>, RefusalReason> {
-        self.flow.service.route.load_full().ok_or(RefusalReason::NoBackend)
+    fn chooser(&self) -> Result<Arc<Chooser>, RefusalReason> {
+        self.flow.service.chooser.load_full().ok_or(RefusalReason::NoBackend)
     }
 
     fn admit(&mut self, worker: &Worker, buffers: &mut Buffers) -> StageResult {
-        let route = self.route()?;
-        let options = &route.options;
+        let chooser = self.chooser()?;
+        let options = &chooser.options;
         if options.accept_proxy.iter().any(|network| network.contains(&self.flow.client.ip())) {
             (self.stage, self.due) =
                 (Stage::AwaitingHeader, Instant::now() + options.connect_timeout);
             return Ok(());
         }
-        // A request that is here already can leave with the backend's handshake.
+        // If the client's request has already arrived, it can be sent with the last ACK of the
+        // backend's handshake.
         match self.upstream.read_ahead(&self.client, buffers) {
             Err(error) if error.kind() != ErrorKind::WouldBlock => Err(End::ClientReset),
-            _ => self.open(worker, &route, (self.flow.client, self.flow.local)),
+            _ => self.open(worker, &chooser, (self.flow.client, self.flow.local)),
         }
     }
 
@@ -141,7 +146,7 @@ impl Connection {
     ) -> Poll<StageResult> {
         let header = loop {
             match ready!(self.upstream.poll_read_ahead(&self.client, buffers, cx)) {
-                // A probe that only connects has sent no bad header.
+                // A health check that connects and closes is not counted as a bad header.
                 Ok(0) if !self.upstream.holds_bytes() => return Poll::Ready(Err(End::Closed)),
                 Ok(0) => return Poll::Ready(Err(RefusalReason::BadProxyHeader.into())),
                 Ok(_) => {}
@@ -155,22 +160,22 @@ impl Connection {
         self.upstream.uncounted -= header.len as u64;
         let ends = header.ends.unwrap_or((self.flow.client, self.flow.local));
         self.flow.client = ends.0;
-        Poll::Ready(self.open(worker, &*self.route()?, ends))
+        Poll::Ready(self.open(worker, &*self.chooser()?, ends))
     }
 
-    /// Goes on, now that the real client is known.
-    fn open(&mut self, worker: &Worker, route: &Chooser, ends: Ends) -> StageResult {
-        self.flow.check_allowed(route.config())?;
-        if let Some(version) = route.options.send_proxy {
+    /// Checks the client and connects to a backend. The real client is known by now.
+    fn open(&mut self, worker: &Worker, chooser: &Chooser, ends: Ends) -> StageResult {
+        self.flow.check_allowed(chooser.config())?;
+        if let Some(version) = chooser.options.send_proxy {
             self.upstream.hold([&header::encode(version, ends), self.upstream.held()].concat());
         }
-        self.dial(worker, route)
+        self.dial(worker, chooser)
     }
 
-    fn dial(&mut self, worker: &Worker, route: &Chooser) -> StageResult {
-        let (options, speaks_first) = (&route.options, self.upstream.holds_bytes());
+    fn dial(&mut self, worker: &Worker, chooser: &Chooser) -> StageResult {
+        let (options, speaks_first) = (&chooser.options, self.upstream.holds_bytes());
         self.flow.active = Instant::now();
-        let socket = self.flow.dial(worker, route, &mut self.tried, |socket| {
+        let socket = self.flow.dial(worker, chooser, &mut self.tried, |socket| {
             set_connection_options(socket, options.keepalive)?;
             if speaks_first { defer_handshake_ack(socket) } else { Ok(()) }
         })?;
@@ -193,7 +198,7 @@ impl Connection {
         });
         match connected {
             Ok(()) => self.stage = Stage::Relaying,
-            // The backend accepted and then reset, perhaps with a last word for the client.
+            // The backend accepted and then reset. It may have sent something for the client first.
             Err(error)
                 if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) =>
             {
@@ -204,15 +209,15 @@ impl Connection {
         self.tried = Vec::new();
         self.flow.service.counters.count_connect(self.flow.active.elapsed());
         self.flow.count_begun(worker);
-        self.flow.clear_backend(worker);
+        self.flow.report_success(worker);
         Poll::Ready(Ok(()))
     }
 
     fn retry(&mut self, worker: &Worker) -> StageResult {
-        self.flow.blame_backend(worker);
+        self.flow.report_failure(worker);
         self.tried.extend(self.flow.backend.as_ref().map(|backend| backend.address));
         self.backend = None;
-        self.dial(worker, &*self.route()?)
+        self.dial(worker, &*self.chooser()?)
     }
 
     fn poll_relay(
@@ -290,12 +295,12 @@ impl Connection {
 
     fn count(&mut self, worker: &Worker) {
         let mut active = false;
-        for (stream, way) in
+        for (stream, direction) in
             [(&mut self.upstream, Direction::In), (&mut self.downstream, Direction::Out)]
         {
             active |= mem::take(&mut stream.moved);
             if stream.uncounted > 0 {
-                self.flow.count_traffic(worker, way, 0, mem::take(&mut stream.uncounted));
+                self.flow.count_traffic(worker, direction, 0, mem::take(&mut stream.uncounted));
             }
         }
         if active {
@@ -309,8 +314,9 @@ impl Connection {
         self.flow.active = Instant::now();
     }
 
-    /// A reset discards what the survivor has not yet received, so it waits for the last byte to be
-    /// acknowledged. No event tells of that, so this stage runs on its timer.
+    /// Sending a reset would discard the bytes that the other side has not received yet. So this
+    /// stage waits until the last byte is acknowledged. The kernel has no event for that, so it
+    /// polls on a timer.
     fn poll_salvage(
         &mut self,
         worker: &Worker,
@@ -326,21 +332,22 @@ impl Connection {
             }
         };
         let passed = stream.salvage(from, to, buffers);
-        let hopeless = passed.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock)
+        let sink_failed = passed.as_ref().is_err_and(|error| error.kind() != ErrorKind::WouldBlock)
             || (finished && stream.shut(to).is_err())
             || to.has_failed();
         let queued = unacknowledged(to.socket()).unwrap_or(0);
         self.count(worker);
         self.note_queue(queued);
         let stalled = self.flow.active.elapsed();
-        if hopeless || (passed.is_ok() && queued == 0) || stalled > SALVAGE_PATIENCE {
+        if sink_failed || (passed.is_ok() && queued == 0) || stalled > SALVAGE_TIMEOUT {
             return Poll::Ready(Err(end));
         }
         self.due = Instant::now() + (stalled / 4).max(Duration::from_millis(2));
         Poll::Pending
     }
 
-    /// Takes a change in the bytes that the kernel still has to deliver as a sign of life.
+    /// If the count of bytes that the kernel still has to deliver has changed, the flow is not
+    /// idle.
     fn note_queue(&mut self, queued: u32) {
         if mem::replace(&mut self.queued, queued) != queued {
             self.flow.active = Instant::now();

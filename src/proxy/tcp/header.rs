@@ -2,27 +2,27 @@
 
 use crate::{
     config::ProxyProtocol,
-    proxy::flow::{RefusalReason, canonical},
+    proxy::flow::{Ends, RefusalReason, canonical},
 };
 use proxy_header::{Error, ParseConfig, ProxiedAddress, ProxyHeader};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 /// Version 2's signature, and its command for a connection that the sender made for itself.
 const V2_LOCAL: &[u8] = b"\r\n\r\n\0\r\nQUIT\n\x20";
 const V1_LONGEST: usize = 107;
 
-/// A connection's client, and the address that the client used.
-pub type Ends = (SocketAddr, SocketAddr);
-
 pub struct ParsedHeader {
-    /// `None` if the sender speaks for itself (LOCAL), or knows no IP addresses (UNKNOWN).
+    /// `None` if the sender made the connection for itself (LOCAL), or knows no IP addresses
+    /// (UNKNOWN).
     pub ends: Option<Ends>,
     pub len: usize,
 }
 
-/// The header, of either version, with which `bytes` begin. `None` if more must come first.
+/// Parses a header of either version at the start of `bytes`. Returns `None` if more bytes are
+/// needed.
 pub fn parse(bytes: &[u8]) -> Result<Option<ParsedHeader>, RefusalReason> {
-    // The specification has LOCAL's family ignored, where the library would ask for its addresses.
+    // The specification says to ignore the family of a LOCAL header, but the library would require
+    // its addresses.
     if let Some(&[_family, high, low, ..]) = bytes.strip_prefix(V2_LOCAL) {
         let len = V2_LOCAL.len() + 3 + usize::from(u16::from_be_bytes([high, low]));
         return Ok((bytes.len() >= len).then_some(ParsedHeader { ends: None, len }));

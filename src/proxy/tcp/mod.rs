@@ -11,8 +11,8 @@ pub use connection::{Connection, SavedConnection};
 pub use table::Connections;
 
 use super::{
+    chooser::ProxiedService,
     flow::{End, ProxyFlow, RefusalReason},
-    route::ProxiedService,
     worker::Worker,
 };
 use crate::sys::socket::Watched;
@@ -20,7 +20,8 @@ use socket2::Socket;
 use std::{cell::RefCell, future::poll_fn, io, net::SocketAddr, rc::Rc, sync::Arc, time::Duration};
 use tokio::time::sleep;
 
-/// How long to leave clients in the queue when there is nothing to accept them with.
+/// How long to pause when `accept` fails for lack of descriptors or memory. Clients wait in the
+/// queue meanwhile.
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(50);
 
 /// The most connections taken from a listener that is closing, so that a flood cannot hold it open.
@@ -41,7 +42,7 @@ impl TcpAcceptor {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => ready.clear_ready(),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    // Nobody is turned away, so there is only the warning to give.
+                    // No client is refused here, so this only logs the warning.
                     RefusalReason::shortage(&error)
                         .inspect(|&why| worker.refuse(&self.service.borrow(), why, 0));
                     sleep(SHORTAGE_PAUSE).await;
@@ -50,7 +51,7 @@ impl TcpAcceptor {
         }
     }
 
-    /// Takes the connections that closing the socket would reset.
+    /// Accepts the queued connections, which would be reset when the socket closes.
     pub fn accept_queued(&self, worker: &Rc<Worker>) {
         let _ = (0..LAST_ACCEPTS).try_for_each(|_| self.accept(worker));
     }
@@ -63,11 +64,12 @@ impl TcpAcceptor {
             false => Some(self.address),
         };
         let service = self.service.borrow();
-        let route = service.route.load();
-        let (Some(route), Some(client), Some(local)) = (&*route, client.as_socket(), local) else {
-            unreachable!("a listener has a route, and IP addresses");
+        let chooser = service.chooser.load();
+        let (Some(chooser), Some(client), Some(local)) = (&*chooser, client.as_socket(), local)
+        else {
+            unreachable!("a listener has a chooser, and IP addresses");
         };
-        let (flow, room) = ProxyFlow::begin(&service, route, client, local);
+        let (flow, room) = ProxyFlow::begin(&service, chooser, client, local);
         let spare =
             worker.shared.descriptors.check(&socket).or(Err(RefusalReason::OutOfDescriptors));
         match room.and(spare) {

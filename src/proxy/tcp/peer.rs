@@ -1,4 +1,5 @@
-//! One of a connection's two sockets, and what can be known of it without asking the kernel.
+//! One of a connection's two sockets. Its readiness events answer some questions without a system
+//! call.
 
 use crate::sys::socket::{Owner, Watched, is_at_urgent_mark, watch};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
@@ -41,7 +42,7 @@ impl Peer {
         Ok(send(self.socket(), bytes, flags | SendFlags::NOSIGNAL)?)
     }
 
-    /// Whether the kernel has told of `event`. This costs no system call.
+    /// Whether the kernel has reported `event`. This needs no system call.
     fn has_seen(&self, event: Interest) -> bool {
         self.0.try_io(event, |_| Ok(())).is_ok()
     }
@@ -50,8 +51,9 @@ impl Peer {
         self.has_seen(Interest::ERROR)
     }
 
-    /// Whether a short read shows that nothing more is waiting. It does not once the stream's end
-    /// has come, nor with urgent data, at whose mark reads stop early.
+    /// Whether a read that does not fill the buffer proves that nothing more is waiting. That is
+    /// not so after a FIN has arrived, or with urgent data, because a read stops at the urgent
+    /// mark.
     pub fn short_read_is_final(&self) -> bool {
         !self.has_seen(Interest::PRIORITY)
     }
@@ -75,10 +77,11 @@ impl Peer {
         Poll::Ready(if self.has_failed() { Err(self.take_error()) } else { Ok(()) })
     }
 
-    /// Ready if the peer resets. A peer that is being read needs no such watch.
+    /// Ready when the peer resets. It is needed only while the socket is not being read.
     pub fn poll_failure(&self, cx: &mut Context) -> Poll<io::Error> {
         while !self.has_failed() {
-            // A failure wakes writers, and to wait as one we must forget that there is room.
+            // An error wakes tasks that wait to write. To wait like that, the socket must first be
+            // marked as not writable.
             match ready!(self.0.poll_write_ready(cx)) {
                 Ok(mut room) if !room.ready().is_write_closed() => room.clear_ready(),
                 _ => return Poll::Pending,
@@ -88,7 +91,8 @@ impl Peer {
     }
 }
 
-/// Makes closing `socket` send a reset, so that its peer cannot take the end for a clean one.
+/// Makes closing `socket` send a reset, so that the peer does not think that the stream is
+/// complete.
 pub fn reset_on_close(socket: &Socket) {
     let _ = socket.set_linger(Some(Duration::ZERO));
 }

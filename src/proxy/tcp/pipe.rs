@@ -14,13 +14,14 @@ use std::{
 
 const CAPACITY: usize = 512 << 10;
 
-/// A worker's most pipes. Slow readers hold theirs; when none is left, bulk traffic is copied.
-const MOST: usize = 32;
+/// The most pipes that a worker has. A slow reader keeps its pipe for long. When no pipe is left,
+/// bulk traffic is copied instead.
+const MAX_PIPES: usize = 32;
 
 /// How many unused pipes a worker keeps.
 const SPARES: usize = 8;
 
-/// How long to do without new pipes after the kernel refused one.
+/// After the kernel refuses a pipe, no new one is asked for during this time.
 const RETRY: Duration = Duration::from_secs(1);
 
 pub struct Pipe {
@@ -42,8 +43,9 @@ impl Pipe {
 
     pub fn drain(&mut self, to: &Socket) -> io::Result<()> {
         let moved = splice(&self.reader, None, to, None, self.len, SpliceFlags::NONBLOCK);
-        // A splice that meets a reset halfway returns its count and loses the error. The next one
-        // says "broken pipe", which must not be taken to mean that the peer finished first.
+        // If a reset arrives during a splice, the splice returns its count and the error is lost.
+        // The next one fails with "broken pipe", which would wrongly suggest that the peer sent a
+        // FIN first.
         self.len -= moved.map_err(|why| if why == Errno::PIPE { Errno::CONNRESET } else { why })?;
         Ok(())
     }
@@ -56,7 +58,7 @@ impl Pipe {
     }
 }
 
-/// A worker's pool. A connection has a pipe only while there are bytes in it.
+/// A worker's pipes. A connection holds one only while there are bytes in it.
 pub struct Pipes {
     spare: Vec<Pipe>,
     count: Rc<()>,
@@ -74,7 +76,7 @@ impl Pipes {
             return Some(pipe);
         }
         let resting = self.refused.is_some_and(|when| when.elapsed() < RETRY);
-        if resting || Rc::strong_count(&self.count) > MOST {
+        if resting || Rc::strong_count(&self.count) > MAX_PIPES {
             return None;
         }
         self.open().inspect_err(|_| self.refused = Some(Instant::now())).ok()

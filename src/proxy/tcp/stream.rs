@@ -1,7 +1,8 @@
 //! One direction of a connection: bytes from one socket to another.
 //!
-//! Bytes pass through the worker's one buffer, or a pipe once they come in bulk. A stream keeps
-//! only what its sink would not take, and reads no more until that is gone.
+//! A stream reads from its source socket and writes to its sink socket. Bytes pass through a buffer
+//! that all of a worker's streams share, or through a pipe for bulk traffic. A stream holds only
+//! the bytes that its sink did not accept, and reads no more until they are written.
 
 use super::{
     peer::Peer,
@@ -19,10 +20,11 @@ use std::{
 
 const BUFFER: usize = 64 << 10;
 
-/// A read this large makes splicing the next one worth its extra system call.
+/// After a read of this size, the next one uses `splice`. For smaller reads, that is not worth the
+/// extra system call.
 const BULK: usize = 16 << 10;
 
-/// What a worker's streams take turns with.
+/// The buffer and the pipes that a worker's streams share.
 pub struct Buffers {
     bytes: Box<[u8]>,
     pipes: Pipes,
@@ -45,7 +47,7 @@ pub enum StreamError {
 enum Held {
     #[default]
     Nothing,
-    /// Those from the offset on.
+    /// The bytes, and how many of them are already written.
     Bytes(Vec<u8>, usize),
     Pipe(Pipe),
     /// A byte of urgent data.
@@ -59,22 +61,22 @@ pub enum Progress {
     Open,
     /// The source has finished, and all its bytes are written.
     Ended,
-    /// The sink has been told so.
+    /// The sink has been sent a FIN.
     Shut,
 }
 
 #[derive(Default)]
 pub struct Stream {
     held: Held,
-    /// Bytes read since this was last taken.
+    /// Bytes that were read and are not in the counters yet.
     pub uncounted: u64,
     pub progress: Progress,
     /// The sink refused the last write.
     blocked: bool,
     bulk: bool,
-    /// What is held has not been offered to the sink yet: see [`Self::write_deferred`].
+    /// No attempt has been made to write the held bytes yet: see [`Self::write_deferred`].
     pub deferred: bool,
-    /// Something was written since this was last taken.
+    /// Something was written since the connection last cleared this flag.
     pub moved: bool,
 }
 
@@ -129,7 +131,8 @@ impl Stream {
                 (self.deferred, self.moved) = (true, true);
                 drop(ready!(from.poll_readable(cx)));
             } else {
-                // With the end in sight, the last bytes wait to share a packet with the FIN.
+                // The source has closed, so the last bytes can wait and share a packet with the
+                // FIN.
                 let flags = if ending { SendFlags::MORE } else { SendFlags::empty() };
                 self.offer(to, bytes, flags).map_err(StreamError::Sink)?;
             }
@@ -157,8 +160,8 @@ impl Stream {
         filled
     }
 
-    /// Writes the short message that [`Self::poll_relay`] left, if it left one. Should some of it
-    /// remain, the stream must be polled again.
+    /// Writes the short message that [`Self::poll_relay`] deferred, if there is one. If only a part
+    /// is written, the stream must be polled again.
     pub fn write_deferred(&mut self, to: &Peer, buffers: &mut Buffers) -> io::Result<()> {
         match self.deferred.then(|| self.write(to, buffers)) {
             Some(Err(error)) if error.kind() != WouldBlock => Err(error),
@@ -206,7 +209,7 @@ impl Stream {
         Ok(())
     }
 
-    /// Passes the source's end on to the sink, once.
+    /// Sends the sink a FIN if the source has finished. It does so only once.
     pub fn shut(&mut self, to: &Peer) -> Result<(), StreamError> {
         if self.progress == Progress::Ended {
             self.progress = Progress::Shut;
@@ -235,8 +238,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Reads once, while there is no sink yet, and holds what came after anything held before.
-    /// Returns how much came.
+    /// Reads once before there is a sink, and appends to the held bytes. Returns how many bytes it
+    /// read.
     pub fn read_ahead(&mut self, from: &Peer, buffers: &mut Buffers) -> io::Result<usize> {
         let len = from.receive(&mut buffers.bytes[..BULK])?;
         self.uncounted += len as u64;

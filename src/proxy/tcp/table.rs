@@ -1,7 +1,9 @@
 //! The table in which a worker keeps its connections.
 //!
-//! A connection's state lives here and its task only drives it, so that a job can end or hand over
-//! any connection at any stage without the task's help, and the task is as small as tasks come.
+//! A connection's state is in this table, and its task only polls it. So a job can end or hand over
+//! a connection at any stage without the task's help. It also keeps each task small.
+//!
+//! One more task, the housekeeper, runs the timers and the deferred writes of all connections.
 
 use super::{Connection, stream::Buffers};
 use crate::proxy::{
@@ -24,23 +26,25 @@ use tokio::{
     time::sleep_until,
 };
 
-/// The keeper's longest sleep. Alarms further off than this need not disturb it.
-const HEARTBEAT: Duration = Duration::from_secs(1);
+/// The housekeeper wakes at least this often, so setting a later alarm does not have to wake it.
+const MAX_SLEEP: Duration = Duration::from_secs(1);
 
 pub struct Connections(RefCell<ConnectionTable>);
 
 struct ConnectionTable {
-    /// Boxed, so that spare room costs little, even where the kernel rounds it up to huge pages.
+    /// The entries are boxed, so that the slab's unused capacity is small even if the kernel gives
+    /// it huge pages.
     entries: Slab<Box<ConnectionSlot>>,
     buffers: Buffers,
-    /// When to wake whom. One timer serves them all, since a timer each would outweigh the entry.
+    /// Each connection's next deadline. They share one timer, because a timer is larger than an
+    /// entry.
     alarms: BTreeSet<(Instant, usize)>,
-    /// Connections that have read a message and left the writing to the keeper. A burst of reads
-    /// and then a burst of writes wakes the receivers far less often than taking turns does.
-    outbox: Vec<usize>,
-    /// The task that rings the alarms and empties the outbox, and when it next wakes unasked.
-    keeper: Waker,
-    keeper_due: Instant,
+    /// Connections that have read a message and left it for the housekeeper to write. Doing all
+    /// reads first and then all writes wakes the receivers far less often than alternating does.
+    deferred_writes: Vec<usize>,
+    /// The housekeeper's task, and when its timer next expires.
+    housekeeper: Waker,
+    housekeeper_due: Instant,
 }
 
 struct ConnectionSlot {
@@ -56,25 +60,25 @@ impl Connections {
             entries: Slab::new(),
             buffers: Buffers::new(descriptors),
             alarms: BTreeSet::new(),
-            outbox: Vec::new(),
-            keeper: Waker::noop().clone(),
-            keeper_due: Instant::now(),
+            deferred_writes: Vec::new(),
+            housekeeper: Waker::noop().clone(),
+            housekeeper_due: Instant::now(),
         }))
     }
 
-    /// The keeper's task, which never ends.
-    pub async fn keep(worker: Rc<Worker>) {
+    /// The housekeeper's task. It never ends.
+    pub async fn run_housekeeper(worker: Rc<Worker>) {
         let mut timer = pin!(sleep_until(Instant::now().into()));
         poll_fn(|cx| {
             let table = &mut *worker.connections.0.borrow_mut();
-            table.keeper.clone_from(cx.waker());
-            table.empty_outbox();
+            table.housekeeper.clone_from(cx.waker());
+            table.write_deferred();
             loop {
                 if timer.is_elapsed() {
-                    table.ring_alarms();
+                    table.wake_expired();
                 }
-                if timer.deadline() != table.keeper_due.into() {
-                    timer.as_mut().reset(table.keeper_due.into());
+                if timer.deadline() != table.housekeeper_due.into() {
+                    timer.as_mut().reset(table.housekeeper_due.into());
                 }
                 ready!(timer.as_mut().poll(cx));
             }
@@ -130,19 +134,20 @@ impl ConnectionTable {
             }
         }
         if connection.has_deferred() {
-            if self.outbox.is_empty() {
-                self.keeper.wake_by_ref();
+            if self.deferred_writes.is_empty() {
+                self.housekeeper.wake_by_ref();
             }
-            self.outbox.push(key);
+            self.deferred_writes.push(key);
         }
-        // Traffic keeps putting the deadline off. The alarm follows only once it has rung.
+        // Traffic moves the deadline later all the time. To save work, the alarm is moved later
+        // only after it has expired.
         let deadline = connection.deadline();
         if alarm.is_none_or(|alarm| deadline < alarm) {
             alarm.replace(deadline).map(|later| self.alarms.remove(&(later, key)));
             self.alarms.insert((deadline, key));
-            if deadline < self.keeper_due {
-                self.keeper_due = deadline;
-                self.keeper.wake_by_ref();
+            if deadline < self.housekeeper_due {
+                self.housekeeper_due = deadline;
+                self.housekeeper.wake_by_ref();
             }
         }
         Poll::Pending
@@ -154,8 +159,8 @@ impl ConnectionTable {
         entry
     }
 
-    fn empty_outbox(&mut self) {
-        for key in self.outbox.drain(..) {
+    fn write_deferred(&mut self) {
+        for key in self.deferred_writes.drain(..) {
             if let Some(entry) = self.entries.get_mut(key)
                 && !entry.connection.write_deferred(&mut self.buffers)
             {
@@ -164,13 +169,13 @@ impl ConnectionTable {
         }
     }
 
-    fn ring_alarms(&mut self) {
+    fn wake_expired(&mut self) {
         let now = Instant::now();
         for (_, key) in self.alarms.extract_if(..=(now, usize::MAX), |_| true) {
             self.entries[key].alarm = None;
             self.entries[key].waker.wake_by_ref();
         }
-        let latest = now + HEARTBEAT;
-        self.keeper_due = self.alarms.first().map_or(latest, |&(next, _)| next.min(latest));
+        let latest = now + MAX_SLEEP;
+        self.housekeeper_due = self.alarms.first().map_or(latest, |&(next, _)| next.min(latest));
     }
 }

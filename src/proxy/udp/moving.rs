@@ -1,10 +1,12 @@
 //! How a session moves to another listener, or to another worker.
 
-use super::{SessionKey, SessionState, UdpRelay, UdpSession, strays::Stray, watch_session};
+use super::{
+    SessionKey, SessionState, UdpRelay, UdpSession, offers::OfferedSession, watch_session,
+};
 use crate::{
     config::Protocol,
     proxy::{
-        flow::{End, ProxyFlow, ServiceByListener, canonical},
+        flow::{End, Ends, ProxyFlow, ServiceByListener, canonical},
         worker::Worker,
     },
 };
@@ -15,11 +17,11 @@ use std::{
 use tokio::{sync::oneshot, task::spawn_local};
 
 impl UdpRelay {
-    /// Makes `session` one of this socket's, whichever socket it began on.
+    /// Attaches `session` to this listening socket. It may have begun on another.
     pub(super) fn adopt(self: &Rc<Self>, worker: &Worker, session: &Rc<UdpSession>) {
         let key = self.key_of(&session.flow.borrow());
-        let rival = self.sessions.borrow().get(&key).cloned();
-        rival.inspect(|rival| self.end(worker, rival, End::Shutdown));
+        let existing = self.sessions.borrow().get(&key).cloned();
+        existing.inspect(|existing| self.end(worker, existing, End::Shutdown));
         session.state.set(SessionState { key, ..session.state.get() });
         session.relay.replace(Rc::downgrade(self));
         self.sessions.borrow_mut().insert(key, session.clone());
@@ -41,10 +43,10 @@ impl UdpRelay {
     /// Gives each session to the listener that now covers its address, or else ends it.
     pub fn close(&self, worker: &Rc<Worker>, place: usize) {
         for session in self.sessions() {
-            let heir = worker.relay_for(session.flow.borrow().local, place);
-            match heir {
-                Some(heir) => {
-                    heir.adopt(worker, &session);
+            let covering = worker.relay_for(session.flow.borrow().local, place);
+            match covering {
+                Some(covering) => {
+                    covering.adopt(worker, &session);
                     session.offer(worker);
                 }
                 None => self.end(worker, &session, End::Shutdown),
@@ -59,9 +61,9 @@ impl UdpRelay {
         client: SocketAddr,
         local: SocketAddr,
     ) -> Option<Rc<UdpSession>> {
-        let Stray { socket, saved, claimed } =
-            worker.shared.strays.take((canonical(client), canonical(local)))?;
-        // If nobody hears this, the session has ended already.
+        let OfferedSession { socket, saved, claimed } =
+            worker.shared.offers.take((canonical(client), canonical(local)))?;
+        // If the receiver is gone, the session has already ended.
         claimed.send(()).ok()?;
         let socket = socket.try_clone().and_then(watch_session).ok()?;
         let service = self.service.borrow().clone();
@@ -69,20 +71,21 @@ impl UdpRelay {
         Some(self.insert(worker, flow, SessionState { on_offer: false, ..saved.state }, socket))
     }
 
-    pub fn follow_listeners(&self, owners: &ServiceByListener, workers: usize) {
+    pub fn follow_listeners(&self, by_listener: &ServiceByListener, workers: usize) {
         for session in self.sessions.borrow().values() {
-            session.flow.borrow_mut().follow_listener(owners, workers);
+            session.flow.borrow_mut().follow_listener(by_listener, workers);
         }
     }
 }
 
 impl UdpSession {
-    /// Lets whichever socket gets the client's next datagram claim this session.
+    /// Puts this session on offer: the socket that gets the client's next datagram may claim it.
     pub fn offer(self: &Rc<Self>, worker: &Rc<Worker>) {
         self.state.set(SessionState { on_offer: true, ..self.state.get() });
         let (claimed, claim) = oneshot::channel();
-        let stray = Stray { socket: self.socket.get_ref().share(), saved: self.save(), claimed };
-        worker.shared.strays.insert(self.ends(), stray);
+        let offer =
+            OfferedSession { socket: self.socket.get_ref().share(), saved: self.save(), claimed };
+        worker.shared.offers.insert(self.ends(), offer);
         let (session, worker) = (Rc::downgrade(self), worker.clone());
         spawn_local(async move {
             claim.await.ok()?;
@@ -95,11 +98,11 @@ impl UdpSession {
 
     pub(super) fn withdraw_offer(&self, worker: &Worker) {
         if self.state.get().on_offer {
-            worker.shared.strays.take(self.ends());
+            worker.shared.offers.take(self.ends());
         }
     }
 
-    fn ends(&self) -> (SocketAddr, SocketAddr) {
+    fn ends(&self) -> Ends {
         let flow = self.flow.borrow();
         (flow.client, flow.local)
     }

@@ -1,4 +1,4 @@
-//! A connection's form between two processes.
+//! Saves and restores a connection, for an upgrade.
 
 use super::{Connection, Stage};
 use crate::proxy::{
@@ -40,7 +40,8 @@ struct SavedStream {
 }
 
 impl Connection {
-    /// Appends the held bytes to `bytes`. The connection can go on here as if nothing had happened.
+    /// Appends the held bytes to `bytes`. The connection is still usable in this process
+    /// afterwards.
     pub fn save(&mut self, bytes: &mut Vec<u8>) -> io::Result<SavedConnection> {
         self.upstream.empty_pipe()?;
         self.downstream.empty_pipe()?;
@@ -54,7 +55,7 @@ impl Connection {
         Ok(SavedConnection { flow: self.flow.save(), state })
     }
 
-    /// Takes this connection's share from the front of `sockets` and of `bytes`.
+    /// Takes this connection's sockets and bytes from the front of `sockets` and `bytes`.
     pub fn restore(
         flow: ProxyFlow,
         saved: SavedState,

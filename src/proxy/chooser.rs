@@ -1,12 +1,12 @@
-//! A proxied service as the workers see it, and how a flow gets its backend.
+//! How the proxy chooses a backend for a new flow: by the table, and by loads and limits.
 
 use super::{
     counters::{BackendCounters, ServiceCounters},
     flow::{ProxyFlow, RefusalReason},
 };
 use crate::{
-    config::{self, Name, PoolAlgorithm, Protocol, ProxyOptions},
-    snapshot,
+    config::{Name, PoolAlgorithm, Protocol, ProxyOptions, ServiceConfig},
+    snapshot::ServiceSnapshot,
 };
 use arc_swap::ArcSwapOption;
 use maglev_hash::load_limit;
@@ -18,30 +18,31 @@ use std::{
     time::Instant,
 };
 
-/// Each UDP session holds a descriptor and a source port, and costs its sender one datagram, so
-/// there is always a limit.
+/// UDP always has a limit. A client can open a session with one datagram, and each session holds a
+/// descriptor and a source port.
 const DEFAULT_SESSION_LIMIT: u32 = 16_384;
 
-/// The least share of its flows that a backend takes as its slow start begins.
-const LEAST_WARMTH: f64 = 0.01;
+/// The share of its flows that a backend takes at the beginning of its slow start.
+const MIN_SLOW_START_SHARE: f64 = 0.01;
 
-/// What lasts of a service through reloads, and after its removal for as long as it has flows.
+/// The part of a service that stays the same through reloads. After the service is removed, it
+/// lives as long as the service has flows.
 pub struct ProxiedService {
     pub name: Name,
     pub counters: ServiceCounters,
-    /// Empty only for flows that an upgrade brought from a service that is no longer configured.
-    pub route: ArcSwapOption<Chooser>,
+    /// `None` only if an upgrade brought flows of a service that is no longer configured.
+    pub chooser: ArcSwapOption<Chooser>,
 }
 
 impl ProxiedService {
     pub fn new(name: Name) -> Arc<Self> {
-        Arc::new(Self { name, counters: ServiceCounters::default(), route: None.into() })
+        Arc::new(Self { name, counters: ServiceCounters::default(), chooser: None.into() })
     }
 }
 
-/// One snapshot of a service, joined to its backends' counters.
+/// Chooses backends by one snapshot of a service, and by the backends' live counters.
 pub struct Chooser {
-    pub snapshot: Arc<snapshot::ServiceSnapshot>,
+    pub snapshot: Arc<ServiceSnapshot>,
     pub options: ProxyOptions,
     /// In the order of the snapshot's backends.
     counters: Vec<Arc<BackendCounters>>,
@@ -49,7 +50,7 @@ pub struct Chooser {
     serving: Vec<usize>,
     serving_weight: u64,
     /// The serving backend that is furthest through its slow start.
-    warmest: usize,
+    most_started: usize,
 }
 
 /// What the choice of a backend needs to know of a flow.
@@ -58,13 +59,13 @@ struct Arrival<'a> {
     local: SocketAddr,
     now: Instant,
     service: &'a ProxiedService,
-    /// It is only supposed, so it is not among the service's live flows.
+    /// The flow is only a prediction, so it is not counted in the service's live flows.
     uncounted: bool,
 }
 
 impl Chooser {
     pub fn new(
-        snapshot: Arc<snapshot::ServiceSnapshot>,
+        snapshot: Arc<ServiceSnapshot>,
         options: ProxyOptions,
         service: &ProxiedService,
         workers: usize,
@@ -76,7 +77,7 @@ impl Chooser {
         Self {
             counters: counters.collect(),
             serving_weight: serving.iter().map(|&i| u64::from(backends[i].weight)).sum(),
-            warmest: serving
+            most_started: serving
                 .iter()
                 .copied()
                 .min_by_key(|&i| backends[i].serving_since)
@@ -87,7 +88,7 @@ impl Chooser {
         }
     }
 
-    pub fn config(&self) -> &config::ServiceConfig {
+    pub fn config(&self) -> &ServiceConfig {
         &self.snapshot.config
     }
 
@@ -99,12 +100,13 @@ impl Chooser {
         })
     }
 
-    /// Flows should wait, since the first checks will say in a moment who can take them.
-    pub fn is_undecided(&self) -> bool {
+    /// Whether new flows should wait, because no backend serves yet and the first checks are still
+    /// running.
+    pub fn awaits_first_checks(&self) -> bool {
         self.snapshot.starting && self.serving.is_empty()
     }
 
-    /// Takes a place for `flow` on the best backend that is not among `tried`.
+    /// Chooses the best backend that is not in `tried`, and counts `flow` as one of its live flows.
     pub fn choose(&self, flow: &ProxyFlow, tried: &[SocketAddr]) -> Result<Lease, RefusalReason> {
         let (client, local, now) = (flow.client, flow.local, flow.active);
         let arrival = Arrival { client, local, now, service: &flow.service, uncounted: false };
@@ -115,7 +117,7 @@ impl Chooser {
         self.select(&arrival, tried, take).map(|index| Lease(self.counters[index].clone()))
     }
 
-    /// The backend that a new flow would get at this moment. It takes no place.
+    /// The backend that a new flow would get at this moment. Nothing is counted.
     pub fn predict(
         &self,
         service: &ProxiedService,
@@ -130,8 +132,8 @@ impl Chooser {
         self.select(&arrival, &[], has_room).map(|index| self.snapshot.backends[index].address)
     }
 
-    /// `take` is given a backend's index and the most flows that it may hold, and says whether
-    /// the flow has got a place there.
+    /// `take` is called with a backend's index and the most flows that the backend may have. It
+    /// returns whether the backend had room for this flow.
     fn select(
         &self,
         flow: &Arrival,
@@ -150,8 +152,9 @@ impl Chooser {
         index.ok_or(RefusalReason::BackendsFull)
     }
 
-    /// The flow's own backend, else the next along its walk. Slow start and the load bound are
-    /// wishes, which give way when nobody else is left; `max_connections` never does.
+    /// The backend that the table gives, or else the next one in the flow's order of preference.
+    /// Slow start and the load bound are ignored if no backend would be left. `max_connections` is
+    /// never ignored.
     fn first_with_room(
         &self,
         flow: &Arrival,
@@ -159,7 +162,7 @@ impl Chooser {
         take: impl Fn(usize, u32) -> bool,
     ) -> Option<usize> {
         let willing = |&index: &usize| {
-            self.is_warm_for(index, flow) && take(index, self.load_bound(index, flow))
+            self.slow_start_admits(index, flow) && take(index, self.load_bound(index, flow))
         };
         let walk = || self.snapshot.candidates(flow.client, flow.local).filter(&untried);
         let own = self.snapshot.choose(flow.client, flow.local).filter(&untried);
@@ -174,12 +177,13 @@ impl Chooser {
         untried: impl Fn(&usize) -> bool,
         take: impl Fn(usize, u32) -> bool,
     ) -> Option<usize> {
-        // Ties go to the first met, so each flow starts looking at a place of its own.
+        // In a tie, the first backend wins. To spread ties evenly, each flow starts the search at a
+        // position given by its hash.
         let (before, after) = self.serving.split_at(self.hash(flow) as usize % self.serving.len());
         let load = |index: usize| {
             let live = self.counters[index].live.load(Relaxed);
             let weight = f64::from(self.snapshot.backends[index].weight);
-            let share = weight * self.warmth(index, flow.now);
+            let share = weight * self.slow_start_share(index, flow.now);
             (live < self.limit(index)).then(|| (index, f64::from(live + 1) / share))
         };
         loop {
@@ -207,20 +211,22 @@ impl Chooser {
     }
 
     /// How far a backend is through its slow start, up to 1.
-    fn warmth(&self, index: usize, now: Instant) -> f64 {
+    fn slow_start_share(&self, index: usize, now: Instant) -> f64 {
         match (self.options.slow_start, self.snapshot.backends[index].serving_since) {
             (Some(ramp), Some(since)) => {
-                now.duration_since(since).div_duration_f64(ramp).clamp(LEAST_WARMTH, 1.0)
+                now.duration_since(since).div_duration_f64(ramp).clamp(MIN_SLOW_START_SHARE, 1.0)
             }
             _ => 1.0,
         }
     }
 
-    /// Each flow has a fixed rank, so a client moves to a warming backend once, and stays.
-    fn is_warm_for(&self, index: usize, flow: &Arrival) -> bool {
-        let warmth = self.warmth(index, flow.now);
+    /// Whether a backend in slow start takes this flow yet. The flow's hash fixes the point at
+    /// which that happens, so a client moves to the backend once and then stays.
+    fn slow_start_admits(&self, index: usize, flow: &Arrival) -> bool {
+        let slow_start_share = self.slow_start_share(index, flow.now);
         let rank = || (self.hash(flow) >> 32) as f64 / 2f64.powi(32);
-        warmth == 1.0 || rank() < warmth / self.warmth(self.warmest, flow.now)
+        slow_start_share == 1.0
+            || rank() < slow_start_share / self.slow_start_share(self.most_started, flow.now)
     }
 
     fn hash(&self, flow: &Arrival) -> u64 {
@@ -233,11 +239,11 @@ impl Chooser {
     }
 }
 
-/// A flow's place on a backend, given up on drop.
+/// Counts a flow in its backend's live flows until it is dropped.
 pub struct Lease(Arc<BackendCounters>);
 
 impl Lease {
-    /// For a flow that has its backend already, whatever the limits say now.
+    /// For a flow that already has a backend. Limits are not checked.
     pub fn resume(backend: Arc<BackendCounters>) -> Self {
         backend.live.fetch_add(1, Relaxed);
         Self(backend)

@@ -1,13 +1,14 @@
 //! Sessions whose listener was replaced by another that covers the same address.
 //!
-//! The kernel spreads clients over the new listener's sockets in another way, so a client's next
-//! datagram may reach a worker that does not have its session. That worker claims it from here.
+//! The kernel spreads clients differently over the new listener's sockets, so a client's next
+//! datagram may reach a worker that does not have its session. Such sessions are put on offer here,
+//! and that worker claims them.
 
 use super::SavedSession;
+use crate::proxy::flow::Ends;
 use socket2::Socket;
 use std::{
     collections::HashMap,
-    net::SocketAddr,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -15,10 +16,7 @@ use std::{
 };
 use tokio::sync::oneshot;
 
-/// A client's address, and the one of ours that it uses.
-pub type Ends = (SocketAddr, SocketAddr);
-
-pub struct Stray {
+pub struct OfferedSession {
     pub socket: Arc<Socket>,
     pub saved: SavedSession,
     /// Tells the worker that has the session to let go of it.
@@ -26,26 +24,26 @@ pub struct Stray {
 }
 
 #[derive(Default)]
-pub struct Strays {
-    all: Mutex<HashMap<Ends, Stray>>,
-    /// There are seldom any, and then a new session takes no lock.
+pub struct OfferedSessions {
+    all: Mutex<HashMap<Ends, OfferedSession>>,
+    /// Whether `all` has any entry. Usually it has none, and then opening a session takes no lock.
     any: AtomicBool,
 }
 
-impl Strays {
-    pub fn insert(&self, ends: Ends, stray: Stray) {
+impl OfferedSessions {
+    pub fn insert(&self, ends: Ends, offer: OfferedSession) {
         let mut all = self.all.lock().expect("nothing panics under this lock");
-        all.insert(ends, stray);
+        all.insert(ends, offer);
         self.any.store(true, Relaxed);
     }
 
-    pub fn take(&self, ends: Ends) -> Option<Stray> {
+    pub fn take(&self, ends: Ends) -> Option<OfferedSession> {
         if !self.any.load(Relaxed) {
             return None;
         }
         let mut all = self.all.lock().expect("nothing panics under this lock");
-        let stray = all.remove(&ends);
+        let offer = all.remove(&ends);
         self.any.store(!all.is_empty(), Relaxed);
-        stray
+        offer
     }
 }
