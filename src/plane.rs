@@ -1,8 +1,9 @@
 //! What the daemon asks of a data plane, and what a data plane reports back.
 
+pub use maglev_api::{Chains, Counters, Drops, FlowTable, Latency};
+
 use crate::{config::Name, snapshot::Snapshot};
-use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc};
 
 /// The proxy or the packet path. Each sees every snapshot and serves its own services from it.
 ///
@@ -51,13 +52,12 @@ pub trait DataPlane: Send + Sync {
 pub type Commit<'a> = Box<dyn FnOnce() -> anyhow::Result<()> + 'a>;
 
 /// A problem on the host that the balancer keeps trying to repair.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
     pub text: String,
     /// Traffic is lost meanwhile, so the balancer is not ready.
     pub stops_traffic: bool,
     /// If it is found while the balancer starts, the start fails.
-    #[serde(skip)]
     pub refuses_start: bool,
 }
 
@@ -118,9 +118,6 @@ pub struct PlaneTraffic {
     pub flow_table: Option<FlowTable>,
 }
 
-/// Packets dropped or flows refused, by a `snake_case` reason.
-pub type Drops = BTreeMap<String, u64>;
-
 pub fn add_drops(sum: &mut Drops, more: &Drops) {
     more.iter().for_each(|(reason, count)| *sum.entry(reason.clone()).or_default() += count);
 }
@@ -139,78 +136,9 @@ pub struct ServiceTraffic {
     pub chains: Option<Chains>,
 }
 
-/// The state of a service's second-chance chains.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Chains {
-    /// Slots whose chain already includes the new owner, but whose new flows still go to the old
-    /// one.
-    pub moving_slots: u64,
-    /// How often an earlier owner was dropped from a chain because the chain was full.
-    pub forgotten_owners: u64,
-}
-
 #[derive(Clone, Debug)]
 pub struct BackendTraffic {
     pub name: Name,
     pub address: SocketAddr,
     pub counters: Counters,
-}
-
-/// "In" is from client to backend and "out" is the way back. What a mode cannot see stays zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Counters {
-    pub packets_in: u64,
-    pub packets_out: u64,
-    pub bytes_in: u64,
-    pub bytes_out: u64,
-    /// How many flows have been opened.
-    pub flows: u64,
-    /// Flows open now, where they are counted.
-    pub live_flows: Option<u64>,
-    pub connect_failures: u64,
-}
-
-impl std::ops::AddAssign for Counters {
-    fn add_assign(&mut self, more: Self) {
-        self.packets_in += more.packets_in;
-        self.packets_out += more.packets_out;
-        self.bytes_in += more.bytes_in;
-        self.bytes_out += more.bytes_out;
-        self.flows += more.flows;
-        self.live_flows = self.live_flows.into_iter().chain(more.live_flows).reduce(|a, b| a + b);
-        self.connect_failures += more.connect_failures;
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct FlowTable {
-    pub used: u64,
-    pub capacity: u64,
-    /// Packets whose flow did not fit in the flow table. They were sent by the lookup table alone.
-    pub untracked_packets: u64,
-}
-
-/// A histogram of durations.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Latency {
-    /// Samples by [`Latency::bucket`]; not cumulative.
-    pub buckets: [u64; Latency::BOUNDS.len() + 1],
-    pub sum: Duration,
-}
-
-impl Latency {
-    /// Each bucket's upper bound. One more bucket holds the rest.
-    pub const BOUNDS: [Duration; 7] = [
-        Duration::from_micros(250),
-        Duration::from_millis(1),
-        Duration::from_millis(5),
-        Duration::from_millis(25),
-        Duration::from_millis(100),
-        Duration::from_millis(500),
-        Duration::from_millis(2500),
-    ];
-
-    pub fn bucket(sample: Duration) -> usize {
-        Self::BOUNDS.partition_point(|&bound| bound < sample)
-    }
 }

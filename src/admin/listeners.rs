@@ -12,6 +12,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use maglev_api::SOCKET_TIMEOUT;
 use serde::{Deserialize, Serialize};
 use std::{
     collections::VecDeque,
@@ -29,8 +30,6 @@ const CONNECTIONS: usize = 256;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const HEADER_BYTES: usize = 32 << 10;
 const HTTP_TIMEOUT: Duration = Duration::from_secs(15);
-/// Long enough for a reload of the largest config.
-pub(super) const SOCKET_TIMEOUT: Duration = Duration::from_mins(5);
 /// How long an exiting process waits for the requests that it has begun.
 const LAST_REQUESTS: Duration = Duration::from_millis(500);
 

@@ -1,14 +1,16 @@
 //! The JSON API, /metrics, /healthz and /readyz. Only the control socket has routes that change
 //! anything.
 
-use super::dashboard::{self, Overview};
-use super::reports::Reports;
-use super::{Changed, ExplainQuery, Explanation, Failure, Reloaded, Status, StatusQuery};
+use super::{
+    dashboard::{self, Overview},
+    explain,
+    reports::Reports,
+    status::{self, find_service},
+};
 use crate::{
-    config::{ConfigText, ForwardMode, limits, unbracket},
-    control::BackendCommand,
+    config::{ConfigText, ForwardMode, limits, normal, unbracket},
     daemon::Handle,
-    fleet::{Announcements, peers},
+    fleet::peers,
     footprint, metrics,
     snapshot::ServiceSnapshot,
     sys::memory::FreeMemory,
@@ -26,6 +28,10 @@ use axum::{
     middleware::map_request,
     response::{IntoResponse, Response},
     routing::{get, post},
+};
+use maglev_api::{
+    Announcements, BackendChanged, BackendCommand, ErrorBody, ExplainQuery, Explanation,
+    PlanRequest, Reloaded, ServiceQuery, Upgraded,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use std::{net::IpAddr, sync::Arc};
@@ -121,36 +127,35 @@ async fn readyz(State(api): State<Api>) -> (StatusCode, String) {
 }
 
 async fn scrape(State(api): State<Api>) -> Result<Response, Refusal> {
-    let render = |daemon: &Handle| Ok(metrics::render(&Status::gather(daemon, None)?).into());
+    let render = |daemon: &Handle| Ok(metrics::render(&status::status(daemon, None)?).into());
     api.report("text/plain; version=0.0.4; charset=utf-8", render).await
 }
 
 async fn status(
     State(api): State<Api>,
-    query: Result<Query<StatusQuery>, QueryRejection>,
+    query: Result<Query<ServiceQuery>, QueryRejection>,
 ) -> Result<Response, Refusal> {
-    let Query(StatusQuery { service }) = query?;
-    api.json(move |daemon| Status::gather(daemon, service.as_deref())).await
+    let Query(ServiceQuery { service }) = query?;
+    api.json(move |daemon| status::status(daemon, service.as_deref())).await
 }
 
 async fn overview(
     State(api): State<Api>,
-    query: Result<Query<StatusQuery>, QueryRejection>,
+    query: Result<Query<ServiceQuery>, QueryRejection>,
 ) -> Result<Response, Refusal> {
-    let Query(StatusQuery { service }) = query?;
+    let Query(ServiceQuery { service }) = query?;
     api.json(move |daemon| Overview::gather(daemon, service.as_deref())).await
 }
 
 async fn flows(
     State(api): State<Api>,
-    query: Result<Query<StatusQuery>, QueryRejection>,
+    query: Result<Query<ServiceQuery>, QueryRejection>,
 ) -> Result<Response, Refusal> {
-    let Query(StatusQuery { service }) = query?;
+    let Query(ServiceQuery { service }) = query?;
     api.json(move |daemon| {
         let snapshot = &daemon.view().snapshot;
         let is_nat = |service: &ServiceSnapshot| service.config.mode() == ForwardMode::Nat;
-        let named =
-            service.as_deref().map(|name| super::explain::find(snapshot, name)).transpose()?;
+        let named = service.as_deref().map(|name| find_service(snapshot, name)).transpose()?;
         anyhow::ensure!(
             named.map_or_else(|| snapshot.services.iter().any(|one| is_nat(one)), is_nat),
             "only flows under forward = \"nat\" can be listed"
@@ -165,19 +170,18 @@ async fn explain(
     query: Result<Query<ExplainQuery>, QueryRejection>,
 ) -> Result<Json<Explanation>, Refusal> {
     let query = query?.0;
-    let explain = move || Explanation::new(&api.daemon, &query);
+    let explain = move || explain::explain(&api.daemon, &query);
     Ok(Json(spawn_blocking(explain).await.map_err(anyhow::Error::from)??))
 }
 
 async fn owners(
     State(api): State<Api>,
-    query: Result<Query<StatusQuery>, QueryRejection>,
+    query: Result<Query<ServiceQuery>, QueryRejection>,
 ) -> Result<Response, Refusal> {
     let name = query?.0.service.context("name a service, as in ?service=web")?;
     api.report("application/json", move |daemon| {
         let view = daemon.view();
-        let owners =
-            daemon.packet_path().owners(&super::explain::find(&view.snapshot, &name)?.config);
+        let owners = daemon.packet_path().owners(&find_service(&view.snapshot, &name)?.config);
         let owners = owners.context("the service has no second chance, or is still starting")?;
         Ok(serde_json::to_vec(&peers::Reply::from(owners))?)
     })
@@ -194,29 +198,34 @@ async fn set_withdrawn(
 
 async fn reload(State(api): State<Api>) -> Result<Json<Reloaded>, Refusal> {
     api.daemon.reload().await?;
-    Ok(Json(Reloaded::new(&api.daemon.view())))
+    Ok(Json(status::reloaded(&api.daemon.view())))
 }
 
-async fn upgrade(State(api): State<Api>) -> Result<Json<Identity>, Refusal> {
-    Ok(Json(api.daemon.upgrade().await?))
+async fn upgrade(State(api): State<Api>) -> Result<Json<Upgraded>, Refusal> {
+    let Identity { pid, version } = api.daemon.upgrade().await?;
+    Ok(Json(Upgraded { pid, version }))
 }
 
 async fn plan(
     State(api): State<Api>,
     body: Result<Bytes, BytesRejection>,
 ) -> Result<Response, Refusal> {
-    let plan = api.daemon.plan(json::<ConfigText>(body)?).await?;
+    let PlanRequest { path, text } = json(body)?;
+    let plan = api.daemon.plan(ConfigText { path, text }).await?;
     api.json(|_| Ok(plan)).await
 }
 
 async fn backend(
     State(api): State<Api>,
     body: Result<Bytes, BytesRejection>,
-) -> Result<Json<Changed>, Refusal> {
-    let command: BackendCommand = json(body)?;
+) -> Result<Json<BackendChanged>, Refusal> {
+    let mut command: BackendCommand = json(body)?;
+    for name in [&mut command.service, &mut command.backend] {
+        *name = normal(name).to_string();
+    }
     let service = command.service.clone();
     let backend = api.daemon.command(command).await?;
-    Ok(Json(Changed::new(&api.daemon.view(), &service, backend)))
+    Ok(Json(status::backend_changed(&api.daemon.view(), &service, backend)))
 }
 
 /// Takes any content type, since `curl -d` does not say that it sends JSON.
@@ -260,6 +269,6 @@ impl From<QueryRejection> for Refusal {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        (self.0, Json(Failure { error: self.1 })).into_response()
+        (self.0, Json(ErrorBody { error: self.1 })).into_response()
     }
 }

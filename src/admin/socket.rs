@@ -1,7 +1,7 @@
 //! The control socket and its file, which is made again if someone deletes it.
 
-use crate::config::usual_sockets;
 use anyhow::{bail, ensure};
+use maglev_api::default_sockets;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 use std::{
@@ -153,7 +153,7 @@ fn bind(path: &Path) -> anyhow::Result<UnixListener> {
     let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     // A default folder may be under /tmp, where anyone could have made it first.
-    if usual_sockets().iter().any(|usual| usual == path) {
+    if default_sockets().iter().any(|usual| usual == path) {
         let found = fs::symlink_metadata(folder)?;
         let ours = [0, rustix::process::geteuid().as_raw()].contains(&found.uid());
         ensure!(ours && found.mode() & 0o002 == 0, "others can write to {}", folder.display());

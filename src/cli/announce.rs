@@ -1,6 +1,6 @@
 //! `maglev withdraw` and `maglev announce`
 
-use crate::{admin::Client, fleet::Announcements};
+use maglev_api::{Announcements, Client};
 use std::io::{self, Write};
 
 #[derive(clap::Args)]
@@ -9,8 +9,12 @@ pub struct Args {
     balancer: Client,
 }
 
-pub fn run(args: Args, path: &str) -> anyhow::Result<()> {
-    Ok(write(&mut io::stdout(), &args.balancer.post(path, &())?)?)
+pub fn withdraw(args: Args) -> anyhow::Result<()> {
+    Ok(write(&mut io::stdout(), &args.balancer.withdraw()?)?)
+}
+
+pub fn announce(args: Args) -> anyhow::Result<()> {
+    Ok(write(&mut io::stdout(), &args.balancer.announce()?)?)
 }
 
 pub fn write(out: &mut impl Write, announcements: &Announcements) -> io::Result<()> {

@@ -1,12 +1,11 @@
 //! `maglev backend`
 
 use super::output::plain;
-use crate::{
-    admin::{BackendStatus, Changed, Client, ServiceStatus, State},
-    config,
-    control::{Action, BackendCommand},
-};
+use crate::config;
 use anyhow::{Context, ensure};
+use maglev_api::{
+    Action, BackendChanged, BackendCommand, BackendState, BackendStatus, Client, ServiceStatus,
+};
 use std::{
     io::{self, Write},
     net::SocketAddr,
@@ -61,7 +60,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         // A backend's flows may be at an address that it has since left.
         let named = || before.backends.iter().filter(|listed| is_called(listed, &backend));
         awaited.extend(named().map(|listed| listed.address));
-        has_left = !awaited.is_empty() && named().all(|listed| listed.state == State::Removed);
+        has_left =
+            !awaited.is_empty() && named().all(|listed| listed.state == BackendState::Removed);
     }
     let mut said = Ok(());
     if !has_left {
@@ -91,7 +91,7 @@ fn is_called(backend: &BackendStatus, text: &str) -> bool {
 /// Says so if the command leaves something without the traffic that it was meant to have.
 fn warn(
     command: &BackendCommand,
-    changed: &Changed,
+    changed: &BackendChanged,
     status: impl Fn() -> anyhow::Result<ServiceStatus>,
 ) {
     if matches!(command.action, Action::Add | Action::Enable | Action::Reset) {
@@ -99,7 +99,7 @@ fn warn(
         let Ok(after) = status() else { return };
         let ours = after.backends.iter().filter(|b| changed.addresses.contains(&b.address));
         for BackendStatus { name, state, failure, .. } in ours {
-            if matches!(state, State::Down | State::Draining) {
+            if matches!(state, BackendState::Down | BackendState::Draining) {
                 let why =
                     failure.as_ref().map(|why| format!(": {}", plain(why))).unwrap_or_default();
                 eprintln!("warning: {} is {state}{why}", plain(name));

@@ -1,7 +1,7 @@
 //! `maglev explain`
 
 use super::output::{self, plain};
-use crate::admin::{Client, ExplainQuery};
+use maglev_api::{Client, ExplainQuery};
 use std::{io::Write, net::SocketAddr};
 
 #[derive(clap::Args)]
@@ -33,7 +33,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     let mut out = output::columns();
     match &answer.backend {
-        Some(stop) => writeln!(out, "backend\t{} ({})", plain(&stop.name), stop.address)?,
+        Some(candidate) => {
+            writeln!(out, "backend\t{} ({})", plain(&candidate.name), candidate.address)?
+        }
         None => writeln!(out, "backend\tnone: a new flow is refused")?,
     }
     writeln!(out, "flow\t{client} -> {}", answer.to)?;
@@ -41,11 +43,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if let Some(slot) = answer.slot {
         writeln!(out, "slot\t{slot} of {}", answer.table_size)?;
     }
-    for stop in &answer.passed_over {
-        writeln!(out, "passed over\t{}, which is {}", plain(&stop.name), stop.state)?;
+    for candidate in &answer.passed_over {
+        writeln!(out, "passed over\t{}, which is {}", plain(&candidate.name), candidate.state)?;
     }
     if !answer.fallbacks.is_empty() {
-        let names: Vec<_> = answer.fallbacks.iter().map(|stop| plain(&stop.name)).collect();
+        let names: Vec<_> =
+            answer.fallbacks.iter().map(|candidate| plain(&candidate.name)).collect();
         writeln!(out, "next\t{}", names.join(", "))?;
     }
     answer.notes.iter().try_for_each(|note| writeln!(out, "note\t{note}"))?;

@@ -1,10 +1,7 @@
 //! `maglev flows`
 
 use super::output::{self, plain};
-use crate::{
-    admin::{Client, StatusQuery},
-    kernel::Flow,
-};
+use maglev_api::{Client, NatFlow};
 use std::io::Write;
 
 #[derive(clap::Args)]
@@ -15,19 +12,18 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    client: Client,
+    balancer: Client,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let mut flows: Vec<Flow> =
-        args.client.get("/v1/flows", &StatusQuery { service: args.service })?;
+    let mut flows = args.balancer.flows(args.service.as_deref())?;
     flows.sort_unstable_by(|a, b| (&a.service, a.client).cmp(&(&b.service, b.client)));
     if args.json {
         return output::json(&flows);
     }
     let mut out = output::columns();
     writeln!(out, "SERVICE\tCLIENT\tSOURCE\tBACKEND\tSTATE\tEXPIRES")?;
-    for Flow { service, client, source, backend, state, expires_in_seconds, .. } in &flows {
+    for NatFlow { service, client, source, backend, state, expires_in_seconds, .. } in &flows {
         let (service, backend) = (plain(service), plain(backend));
         writeln!(out, "{service}\t{client}\t{source}\t{backend}\t{state}\t{expires_in_seconds}s")?;
     }

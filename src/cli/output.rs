@@ -1,6 +1,6 @@
 //! Writing replies to a terminal or a pipe.
 
-use crate::admin::OverrideStatus;
+use maglev_api::OverrideStatus;
 use serde::Serialize;
 use std::{
     borrow::Cow,

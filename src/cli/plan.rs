@@ -1,12 +1,9 @@
 //! `maglev plan`
 
 use super::output::{self, count, percent, plain};
-use crate::{
-    admin::Client,
-    config::{ConfigText, Name},
-    control::{ServiceChange, ServicePlan, ShareChange},
-};
+use crate::config::ConfigText;
 use anyhow::Context;
+use maglev_api::{Client, Name, PlanRequest, ServiceChange, ServicePlan, ShareChange};
 use std::{
     io::{self, Write},
     path::PathBuf,
@@ -36,7 +33,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             .file
             .context("the balancer has no file: give one with -c")?,
     };
-    let plan = args.balancer.plan(&ConfigText::read(&file)?)?;
+    let ConfigText { path, text } = ConfigText::read(&file)?;
+    let plan = args.balancer.plan(&PlanRequest { path, text })?;
     if args.json {
         return output::json(&plan);
     }

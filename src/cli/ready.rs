@@ -1,6 +1,6 @@
 //! `maglev ready`
 
-use crate::admin::Client;
+use maglev_api::Client;
 use std::io::{self, Write};
 
 #[derive(clap::Args)]

@@ -1,7 +1,7 @@
 //! `maglev reload`
 
 use super::output::{self, count};
-use crate::admin::Client;
+use maglev_api::Client;
 use std::io::Write;
 
 #[derive(clap::Args)]

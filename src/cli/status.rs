@@ -1,11 +1,8 @@
 //! `maglev status`
 
 use super::output::{self, percent, plain};
-use crate::{
-    admin::{BackendStatus, Client, ServiceStatus, Status},
-    plane::{Chains, Drops},
-};
 use indicatif::{DecimalBytes, HumanDuration};
+use maglev_api::{BackendStatus, Chains, Client, Drops, ServiceStatus, Status};
 use std::{
     io::{self, Write},
     time::{Duration, UNIX_EPOCH},

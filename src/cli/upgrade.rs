@@ -1,7 +1,7 @@
 //! `maglev upgrade`
 
 use super::output::plain;
-use crate::{admin::Client, upgrade::Identity};
+use maglev_api::{Client, Upgraded};
 use std::io::{self, Write};
 
 #[derive(clap::Args)]
@@ -11,6 +11,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Identity { pid, version } = args.balancer.post("/v1/upgrade", &())?;
+    let Upgraded { pid, version } = args.balancer.upgrade()?;
     Ok(writeln!(io::stdout(), "upgraded: maglev {} is serving, as process {pid}", plain(&version))?)
 }

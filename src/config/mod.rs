@@ -32,12 +32,9 @@ pub use maglev_packet::{HashOn, Protocol};
 pub use pool::{OnDown, Pool, PoolAlgorithm};
 pub use proxy::{ProxyDuty, ProxyOptions, ProxyProtocol};
 pub use service::ServiceConfig;
-pub use settings::{
-    AdminSettings, FleetSettings, Hook, PacketSettings, ProxySettings, usual_sockets,
-};
+pub use settings::{AdminSettings, FleetSettings, Hook, PacketSettings, ProxySettings};
 pub use validate::{Invalid, KeyPath, ValidServices};
 
-use serde::{Deserialize, Deserializer};
 use std::{collections::BTreeSet, mem::discriminant, net::SocketAddr, sync::Arc};
 use unicode_normalization::UnicodeNormalization;
 
@@ -92,9 +89,4 @@ fn check_name_length(name: &str) -> Result<(), String> {
 /// have the same bytes.
 pub fn normal(name: &str) -> Name {
     name.nfc().collect::<String>().into()
-}
-
-/// Reads a name from an API request, and normalizes it.
-pub fn deserialize_name<'de, D: Deserializer<'de>>(request: D) -> Result<String, D::Error> {
-    String::deserialize(request).map(|name| normal(&name).to_string())
 }

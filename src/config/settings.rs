@@ -1,6 +1,7 @@
 //! The settings of the whole process: the `[admin]`, `[proxy]`, `[packet]` and `[fleet]` sections.
 
 use super::Keyword;
+use maglev_api::default_sockets;
 use std::{
     env,
     net::SocketAddr,
@@ -57,18 +58,6 @@ pub struct FleetSettings {
     pub peers: Vec<SocketAddr>,
 }
 
-/// The default paths of the control socket. The one for this user comes first.
-pub fn usual_sockets() -> Vec<PathBuf> {
-    let user = rustix::process::geteuid();
-    let mut folders = Vec::new();
-    if !user.is_root() {
-        folders.extend(folder_from("XDG_RUNTIME_DIR").map(|folder| folder.join("maglev")));
-        folders.push(env::temp_dir().join(format!("maglev-{}", user.as_raw())));
-    }
-    folders.push("/run/maglev".into());
-    folders.iter().map(|folder| folder.join("control.sock")).collect()
-}
-
 /// Each balancer on a host has its own socket, so the default state folder is named after that.
 pub(super) fn default_state_dir(socket: &Path) -> PathBuf {
     let own = folder_from("XDG_STATE_HOME")
@@ -76,7 +65,7 @@ pub(super) fn default_state_dir(socket: &Path) -> PathBuf {
         .filter(|_| !rustix::process::geteuid().is_root());
     let base = folder_from("STATE_DIRECTORY")
         .unwrap_or_else(|| own.unwrap_or_else(|| "/var/lib".into()).join("maglev"));
-    if usual_sockets().iter().any(|usual| usual == socket) {
+    if default_sockets().iter().any(|usual| usual == socket) {
         return base;
     }
     base.join(socket.to_string_lossy().trim_start_matches('/').replace('/', "-"))

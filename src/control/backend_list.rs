@@ -1,8 +1,9 @@
 //! A service's list of backends: those in the config, changed by the operator's commands, plus one
 //! for each endpoint of a source.
 
-use super::{Endpoint, EndpointState, loops::Loops, overrides::Override, sources::Sources};
+use super::{Endpoint, EndpointState, loops::Loops, sources::Sources};
 use crate::config::{BackendConfig, BackendTarget, EndpointSource, Name, ServiceConfig, limits};
+use maglev_api::Override;
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     net::SocketAddr,

@@ -17,8 +17,7 @@ mod succession;
 mod tests;
 
 pub use backend_list::BackendList;
-pub use overrides::{Action, BackendCommand, Override, Overrides};
-pub use plan::{Plan, PlannedMove, ServiceChange, ServicePlan, ShareChange};
+pub use overrides::Overrides;
 pub use probes::{Probe, ProbeId, ProbeResult, replacements};
 pub use saved::SavedControl;
 pub use sources::{Endpoint, EndpointState, SourceUpdate};
@@ -29,6 +28,7 @@ use crate::{
     snapshot::{Snapshot, TableCache},
 };
 use ipnet::IpNet;
+use maglev_api::{Action, BackendCommand};
 use probes::{CheckVerdict, Probes, VerdictChange};
 use service::ServiceState;
 use sources::{SourceState, Sources};

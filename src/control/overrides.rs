@@ -2,114 +2,29 @@
 
 use super::backend_list::{BackendList, ListedBackend};
 use crate::config::{BackendConfig, Name, ServiceConfig, limits};
+use maglev_api::{Action, BackendCommand, Override};
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, fmt, ops::Not};
+use std::collections::BTreeMap;
 
 /// By service, then by backend. An override is kept when its backend leaves the file, and applies
 /// again if the backend returns.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Overrides(BTreeMap<Name, BTreeMap<Name, Override>>);
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Override {
-    /// The backend's address. If the file renames the backend, this is how the override finds it.
-    pub address: Name,
-    /// The file does not list it.
-    #[serde(skip_serializing_if = "Not::not")]
-    pub added: bool,
-    #[serde(skip_serializing_if = "Not::not")]
-    pub backup: bool,
-    #[serde(skip_serializing_if = "Not::not")]
-    pub removed: bool,
-    #[serde(skip_serializing_if = "Not::not")]
-    pub drained: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub weight: Option<u32>,
-}
-
-impl fmt::Display for Override {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let weight = self.weight.map(|weight| format!("weight {weight}"));
-        let parts = [
-            self.added.then_some("added"),
-            self.removed.then_some("removed"),
-            self.drained.then_some("drained"),
-            weight.as_deref(),
-        ];
-        f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
-    }
-}
-
-/// An operator's command about one backend.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct BackendCommand {
-    pub action: Action,
-    #[serde(deserialize_with = "crate::config::deserialize_name")]
-    pub service: String,
-    /// A name or an address; for `add`, an address.
-    #[serde(deserialize_with = "crate::config::deserialize_name")]
-    pub backend: String,
-    /// For `weight`, and optionally for `add`.
-    pub weight: Option<u32>,
-    /// For `add`.
-    pub name: Option<String>,
-    /// For `add`.
-    #[serde(default)]
-    pub backup: bool,
-}
-
-impl BackendCommand {
-    pub fn new(action: Action, service: &str, backend: &str) -> Self {
-        let (service, backend) = (service.into(), backend.into());
-        Self { action, service, backend, weight: None, name: None, backup: false }
-    }
-
-    fn check(&self) -> Result<(), String> {
-        let adds = self.action == Action::Add;
-        match self.weight {
-            _ if !adds && (self.name.is_some() || self.backup) => {
-                Err("only `add` takes a name or marks a backup".into())
-            }
-            None if self.action == Action::Weight => Err("`weight` needs the new weight".into()),
-            Some(_) if !adds && self.action != Action::Weight => {
-                Err("only `add` and `weight` take a weight".into())
-            }
-            Some(weight) if weight > limits::WEIGHT => {
-                Err(format!("a weight is from 0 to {}", limits::WEIGHT))
-            }
-            _ => Ok(()),
+fn check(command: &BackendCommand) -> Result<(), String> {
+    let adds = command.action == Action::Add;
+    match command.weight {
+        _ if !adds && (command.name.is_some() || command.backup) => {
+            Err("only `add` takes a name or marks a backup".into())
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Action {
-    /// Add a backend that the file does not list
-    Add,
-    /// Take a backend out of the table; its flows go on
-    Remove,
-    /// Send a backend no new flows, and move nobody else's
-    #[value(alias = "disable")]
-    Drain,
-    /// Undo a drain, a removal or a weight of 0
-    Enable,
-    /// Change a backend's weight
-    Weight,
-    /// Go back to what the file says
-    Reset,
-}
-
-impl Action {
-    /// Describes the command's result. `left` is the override that remains after it.
-    pub fn outcome(self, left: Option<&Override>) -> String {
-        match left {
-            Some(left) => left.to_string(),
-            None if self == Self::Remove => "removed".into(),
-            None => "as configured".into(),
+        None if command.action == Action::Weight => Err("`weight` needs the new weight".into()),
+        Some(_) if !adds && command.action != Action::Weight => {
+            Err("only `add` and `weight` take a weight".into())
         }
+        Some(weight) if weight > limits::WEIGHT => {
+            Err(format!("a weight is from 0 to {}", limits::WEIGHT))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -138,7 +53,7 @@ impl Overrides {
         service: &ServiceConfig,
         list: &BackendList,
     ) -> Result<Name, String> {
-        command.check()?;
+        check(command)?;
         let all = self.of(&service.name);
         let current = |entry: &ListedBackend| Override {
             address: entry.backend.target.name(),

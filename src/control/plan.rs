@@ -4,8 +4,8 @@
 use super::Control;
 use crate::{config::Name, snapshot::ServiceSnapshot};
 use either::Either;
+use maglev_api::{Plan, PlannedMove, ServiceChange, ServicePlan, ShareChange};
 use rayon::{ThreadPoolBuilder, prelude::*};
-use serde::{Deserialize, Serialize};
 use std::{
     collections::BTreeMap,
     net::{Ipv4Addr, SocketAddr},
@@ -18,50 +18,6 @@ use std::{
 const SAMPLES: usize = 40_000;
 /// Used instead of a backend's index for a flow that would be refused.
 const REFUSED: u16 = u16::MAX;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Plan {
-    pub services: Vec<ServicePlan>,
-    pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ServicePlan {
-    pub name: Name,
-    pub change: ServiceChange,
-    /// The fraction of flows that would get another backend.
-    pub moved: f64,
-    /// Whether `moved` and `moves` come from a sample of clients, not from every slot.
-    pub estimated: bool,
-    /// Largest first.
-    pub moves: Vec<PlannedMove>,
-    pub backends: Vec<ShareChange>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ServiceChange {
-    Added,
-    Removed,
-    Changed,
-    Unchanged,
-}
-
-/// `None` stands for flows that are refused.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PlannedMove {
-    pub from: Option<Name>,
-    pub to: Option<Name>,
-    pub share: f64,
-}
-
-/// A backend's share, or `None` where it is not in the service.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ShareChange {
-    pub name: Name,
-    pub before: Option<f64>,
-    pub after: Option<f64>,
-}
 
 impl Control {
     /// Compares `next` with this state. It assumes that every new backend passes its first check.

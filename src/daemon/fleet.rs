@@ -4,13 +4,14 @@ use super::{Daemon, Event, Reply, state};
 use crate::{
     config::{Config, Name},
     fleet::{
-        self, Announcements, peers,
+        self, peers,
         routes::{self, Routes},
     },
     plane::Fault,
     snapshot::{ServiceSnapshot, Snapshot},
 };
 use anyhow::ensure;
+use maglev_api::Announcements;
 use std::{
     collections::{BTreeMap, HashSet},
     net::SocketAddr,

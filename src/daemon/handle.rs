@@ -1,18 +1,14 @@
 //! What other threads hold of a running daemon: its latest state, and a way to ask for changes.
 
-use super::{Event, Happening, planes::Planes, reloadable, state::Change};
+use super::{Event, planes::Planes, reloadable, state::Change};
 use crate::{
     config::{
         Config, ConfigText, Name,
         affinity::{self, FlowNeeds},
         limits,
     },
-    control::{
-        BackendCommand, BackendList, Control, Overrides, Plan, Probe, SourceUpdate, replacements,
-    },
-    dns,
-    fleet::{self, Announcements},
-    footprint,
+    control::{BackendList, Control, Overrides, Probe, SourceUpdate, replacements},
+    dns, fleet, footprint,
     health::Prober,
     plane::{Fault, PlaneTraffic},
     snapshot::Snapshot,
@@ -21,6 +17,7 @@ use crate::{
 };
 use anyhow::{Context, anyhow, ensure};
 use arc_swap::ArcSwap;
+use maglev_api::{Announcements, BackendCommand, LogEntry, Plan};
 use std::{
     collections::VecDeque,
     net::SocketAddr,
@@ -57,7 +54,7 @@ pub struct View {
     /// Why the latest reload failed.
     pub reload_error: Option<String>,
     /// Oldest first.
-    pub history: VecDeque<Arc<Happening>>,
+    pub history: VecDeque<Arc<LogEntry>>,
 }
 
 impl View {

@@ -2,19 +2,10 @@
 
 use super::Daemon;
 use crate::{metrics, plane::Fault};
-use serde::{Deserialize, Serialize};
+use maglev_api::LogEntry;
 use std::{sync::Arc, time::SystemTime};
 
 const HISTORY: usize = 100;
-
-/// One line of the daemon's recent history.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Happening {
-    /// RFC 3339, in UTC.
-    pub time: String,
-    pub warning: bool,
-    pub text: String,
-}
 
 impl Daemon {
     pub(super) fn note_reload(&mut self, result: &anyhow::Result<()>) {
@@ -57,7 +48,7 @@ impl Daemon {
             self.view.history.pop_front();
         }
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        self.view.history.push_back(Arc::new(Happening { time, warning, text }));
+        self.view.history.push_back(Arc::new(LogEntry { time, warning, text }));
         self.view_changed = true;
     }
 }

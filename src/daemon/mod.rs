@@ -13,12 +13,11 @@ mod upgrade;
 mod work;
 
 pub use handle::{Handle, View};
-pub use journal::Happening;
 
 use crate::{
     admin,
     config::{ConfigText, Name},
-    control::{BackendCommand, Control, Notice, ProbeId, ProbeResult, SourceUpdate},
+    control::{Control, Notice, ProbeId, ProbeResult, SourceUpdate},
     health::Prober,
     metrics,
     plane::{ConnectResult, Fault, Feedback},
@@ -27,6 +26,7 @@ use crate::{
 use anyhow::{anyhow, ensure};
 use fleet::{Consulted, Membership};
 use handle::{Loaded, Reply};
+use maglev_api::BackendCommand;
 use planes::Planes;
 use sd_notify::NotifyState;
 use signals::Signals;

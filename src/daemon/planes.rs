@@ -130,7 +130,8 @@ fn served(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::{Action, BackendCommand, Control};
+    use crate::control::Control;
+    use maglev_api::{Action, BackendCommand};
     use std::time::Instant;
 
     #[test]

@@ -1,13 +1,14 @@
 //! The daemon's steps in an upgrade, as the old process and as the new. The conversation between
 //! them is drawn in `crate::upgrade`.
 
-use super::{Daemon, Event, Happening, Reply, notify, signals};
+use super::{Daemon, Event, Reply, notify, signals};
 use crate::{
     admin::{Inherited, SavedListeners},
     control::{Control, SavedControl},
     upgrade::{Identity, Parcel, Predecessor, Successor},
 };
 use anyhow::{Context, ensure};
+use maglev_api::LogEntry;
 use rustix::process::{Pid, Signal, kill_process};
 use sd_notify::NotifyState;
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,7 @@ use std::{collections::VecDeque, io, os::fd::AsFd, sync::Arc, time::Instant};
 pub(super) struct Estate {
     memory: SavedControl,
     ready: bool,
-    history: VecDeque<Arc<Happening>>,
+    history: VecDeque<Arc<LogEntry>>,
     admin: SavedListeners,
 }
 

@@ -7,14 +7,14 @@ mod clients;
 mod screen;
 
 use crate::{
-    admin::{ServiceStatus, Status},
+    admin,
     config::{ConfigText, Name},
-    control::{Action, BackendCommand},
     daemon::{Daemon, Handle},
     test_backend::{Mode, TestBackend},
 };
 use anyhow::{Context, ensure};
 use clients::{Talkers, Tally};
+use maglev_api::{Action, BackendCommand, ServiceStatus};
 use screen::Screen;
 use std::{
     cell::RefCell,
@@ -151,7 +151,7 @@ impl Demo {
     }
 
     fn status(&self) -> anyhow::Result<ServiceStatus> {
-        Status::gather(&self.daemon, Some(MAGLEV))?.services.pop().context("the service is gone")
+        admin::status(&self.daemon, Some(MAGLEV))?.services.pop().context("the service is gone")
     }
 
     /// Adds a backend, drains one, brings that back and removes the oldest, again and again.

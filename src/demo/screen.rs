@@ -4,12 +4,10 @@ use super::{
     Change, NAMES, Story,
     clients::{RETURNING, TALKERS, Tally},
 };
-use crate::{
-    admin::{BackendStatus, ServiceStatus, State},
-    daemon::Handle,
-};
+use crate::daemon::Handle;
 use console::{Style, style};
 use indicatif::{HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use maglev_api::{BackendState, BackendStatus, ServiceStatus};
 use std::{
     io::{self, Write},
     time::Duration,
@@ -144,7 +142,7 @@ fn backend_row(name: &str, backend: Option<&BackendStatus>, story: &Story) -> St
     format!(
         "{:9}{:10}{:25}{:>6}{:>9}{:>13}",
         colour(name).bold().apply_to(name),
-        if backend.state == State::Up { state } else { state.yellow() },
+        if backend.state == BackendState::Up { state } else { state.yellow() },
         colour(name).apply_to(bar),
         percent(backend.share),
         story.visits[0].iter().filter(|met| *met == name).count(),

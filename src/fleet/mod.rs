@@ -5,19 +5,7 @@ pub mod routes;
 
 use crate::snapshot::{ServiceSnapshot, Snapshot};
 use routes::Carrier;
-use serde::{Deserialize, Serialize};
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
-
-/// What a balancer announces.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Announcements {
-    /// By `maglev withdraw`.
-    pub withdrawn: bool,
-    pub addresses: BTreeSet<IpAddr>,
-}
+use std::{collections::BTreeMap, net::IpAddr};
 
 /// The addresses to announce: those with a service that has a live backend, and whose data plane
 /// is in place.

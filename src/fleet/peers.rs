@@ -1,14 +1,15 @@
 //! Asks the other balancers who has owned each slot.
 
-use crate::{admin, config, kernel::Owners};
+use crate::{config, kernel::Owners};
 use anyhow::Context;
+use maglev_api::ServiceQuery;
 use serde::{Deserialize, Serialize};
 use std::{
     net::SocketAddr,
     sync::{Arc, LazyLock},
     time::Duration,
 };
-use tokio::{net::TcpStream, task::JoinSet, time::timeout};
+use tokio::{task::JoinSet, time::timeout};
 
 /// How long a peer has for each service.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -65,9 +66,7 @@ pub async fn ask(
 }
 
 async fn fetch(peer: SocketAddr, service: &config::ServiceConfig) -> anyhow::Result<Reply> {
-    let query = serde_urlencoded::to_string([("service", &*service.name)])?;
-    let request = hyper::Request::get(format!("/v1/owners?{query}"));
-    let request = request.header(hyper::header::HOST, peer.to_string()).body(Default::default())?;
     let limit = service.pool.table_size.get() as usize * BYTES_A_SLOT + BYTES_BESIDE;
-    admin::exchange(TcpStream::connect(peer).await?, request, limit).await?.read()
+    let query = ServiceQuery { service: Some(service.name.to_string()) };
+    Ok(maglev_api::get_from(peer, "/v1/owners", &query, limit).await?)
 }

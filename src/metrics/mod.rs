@@ -8,7 +8,8 @@ mod process;
 mod services;
 mod text;
 
-use crate::{admin::Status, snapshot::TABLE_BUILDS};
+use crate::snapshot::TABLE_BUILDS;
+use maglev_api::Status;
 use metrics::{counter, describe_counter, describe_histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use std::{sync::LazyLock, time::Duration};

@@ -1,10 +1,7 @@
 //! The metrics of services and backends, which have the same names in every forward mode.
 
 use super::text::{Kind, Number, Text, labels};
-use crate::{
-    admin::{BackendStatus, ServiceStatus, State},
-    plane::{Counters, Latency},
-};
+use maglev_api::{BackendState, BackendStatus, Counters, Latency, ServiceStatus};
 use std::collections::HashSet;
 
 /// Things, each with its labels.
@@ -24,7 +21,7 @@ pub fn write(text: &mut Text, all: &[ServiceStatus]) {
     write_services(text, &services);
     write_traffic(text, "service", &services, |service| &service.traffic);
     write_traffic(text, "backend", &backends, |backend| &backend.traffic);
-    backends.retain(|(_, backend)| backend.state != State::Removed);
+    backends.retain(|(_, backend)| backend.state != BackendState::Removed);
     write_backends(text, &backends);
 }
 

@@ -150,7 +150,7 @@ fn counters_match_the_traffic_and_survive_a_reload_and_a_removed_backends_series
     wait_until("the bytes are counted", || sent("maglev_backend_bytes_total") == 10_000.0);
 
     balancer.reload(&web(listen, &[&b], ""));
-    assert_eq!(backend(&balancer, "a").state, State::Removed);
+    assert_eq!(backend(&balancer, "a").state, BackendState::Removed);
     assert_eq!(balancer.metric("maglev_backend_live_flows", &[("backend", "a")]), 1.0);
     stream.shutdown(Shutdown::Both).unwrap();
     wait_until("a's series are gone", || !balancer.metrics().contains("backend=\"a\""));

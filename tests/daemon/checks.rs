@@ -163,7 +163,7 @@ fn failed_connects_eject_a_backend_that_no_check_has_noticed() {
     let rest = "[service.health]\nkind = \"none\"\neject_for = \"1h\"";
     let balancer = Balancer::start(MAGLEV, &service("web", listen, &[a.toml(), dead], rest));
     assert_eq!(answering(listen), "a");
-    wait_for_state(&balancer, "b", State::Ejected);
+    wait_for_state(&balancer, "b", BackendState::Ejected);
     let retries = first_service(&balancer).retries;
     assert_eq!(answering(listen), "a");
     assert_eq!(first_service(&balancer).retries, retries);
@@ -177,10 +177,10 @@ fn a_backup_takes_over_and_hands_back() {
     assert_eq!(answering(listen), "a");
     let address = a.address;
     drop(a);
-    wait_for_state(&balancer, "spare", State::Up);
+    wait_for_state(&balancer, "spare", BackendState::Up);
     let (held, _) = connect(listen);
     let _a = Backend::start(&Host::local(), "a", &[address]);
-    wait_for_state(&balancer, "spare", State::Standby);
+    wait_for_state(&balancer, "spare", BackendState::Standby);
     assert_eq!(answering(listen), "a");
     assert!(echoes(&held));
 }
@@ -201,7 +201,7 @@ fn what_a_false_alarm_does_to_old_and_new_connections() {
         let (balancer, agent) = false_alarm(listen, &a, keys);
         let (old, _) = connect(listen);
         drop(agent);
-        wait_for_state(&balancer, "a", State::Down);
+        wait_for_state(&balancer, "a", BackendState::Down);
         assert_eq!(echoes(&old), old_goes_on, "{keys}");
         assert_eq!(
             Host::local().connect(listen).and_then(greeting).is_ok(),
@@ -220,7 +220,7 @@ fn a_udp_flow_leaves_a_backend_that_is_down() {
     let (gone, left) = if udp_identity(&flow).unwrap().name == "a" { (a, b) } else { (b, a) };
     let name = gone.name.clone();
     drop(gone);
-    wait_for_state(&balancer, &name, State::Down);
+    wait_for_state(&balancer, &name, BackendState::Down);
     assert_eq!(udp_identity(&flow).unwrap().name, left.name);
 }
 

@@ -1,7 +1,7 @@
 //! `maglev backend`, `plan` and `explain`.
 
 use super::*;
-use maglev_lb::{admin::Explanation, control::Plan};
+use maglev_api::{Explanation, Plan};
 use maglev_testkit::{Process, free_address};
 use std::fs;
 

@@ -68,7 +68,7 @@ fn a_stalled_or_closed_log_holds_up_neither_health_nor_a_stop() {
         let mut balancer = Balancer::start(pipe.maglev(), &file);
         let _open = (!is_closed).then_some(pipe.end);
         drop(a);
-        wait_for_state(&balancer, "a", State::Down);
+        wait_for_state(&balancer, "a", BackendState::Down);
         balancer.reload(&file);
         assert_eq!(answering(listen), "b");
         assert!(balancer.stop().success());
@@ -169,7 +169,7 @@ fn a_stalled_log_and_stray_signals_disturb_neither_the_packet_path_nor_the_agent
             STRAYS.into_iter().for_each(|signal| process.signal(signal));
         }
         drop(first);
-        wait_for_state(&balancer, "0", State::Down);
+        wait_for_state(&balancer, "0", BackendState::Down);
         for _ in 0..20 {
             assert_eq!(greeting(lab.client.connect(V4.service()).unwrap()).unwrap().name, "1");
         }

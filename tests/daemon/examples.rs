@@ -91,7 +91,7 @@ fn postgres_sessions_are_spread_evenly_and_a_drain_waits_for_them() {
 
     let drain = ["backend", "drain", "--wait", "replicas", "replica-1"];
     let mut draining = Process::spawn(&mut balancer.command(&drain));
-    wait_for_state(&balancer, "replica-1", State::Draining);
+    wait_for_state(&balancer, "replica-1", BackendState::Draining);
     assert_eq!(site.answers(5, &format!("{PSQL} -c 'show cluster_name'")), "replica-2");
     assert!(draining.exited().is_none());
     let on_replica_1 = sessions.into_iter().map(|mut session| {
@@ -110,7 +110,7 @@ fn postgres_sessions_are_spread_evenly_and_a_drain_waits_for_them() {
     last.stdin.as_ref().unwrap().write_all(b"select 1;\n").unwrap();
     last.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     servers[1].process.signal(Signal::TERM);
-    wait_for_state(&balancer, "replica-2", State::Down);
+    wait_for_state(&balancer, "replica-2", BackendState::Down);
     assert_has(&backend(&balancer, "replica-2").failure.unwrap(), "FATAL");
     assert!(last.wait_with_output().unwrap().status.success());
     servers[0].process.signal(Signal::INT);
@@ -223,7 +223,7 @@ fn tls_passes_through_to_nginx_which_sees_the_client_and_is_checked_over_https()
     );
     assert_eq!(site.answers(30, &curl), "web-1 10.0.0.2, web-2 10.0.0.2");
     fs::write(folder.path().join("sick-1"), "").unwrap();
-    wait_for_state(&balancer, "web-1", State::Down);
+    wait_for_state(&balancer, "web-1", BackendState::Down);
     assert_eq!(backend(&balancer, "web-1").failure.as_deref(), Some("HTTP status 503"));
     assert_eq!(site.answers(10, &curl), "web-2 10.0.0.2");
     drop(balancer);
@@ -256,7 +256,7 @@ fn dig_reaches_every_server_that_is_up(file: &str) {
     servers[0].kill();
     wait_until("both services know", || {
         let status = client(&balancer).status(None).unwrap();
-        status.services.iter().all(|service| service.backends[0].state == State::Down)
+        status.services.iter().all(|service| service.backends[0].state == BackendState::Down)
     });
     assert_eq!(["+notcp", "+tcp"].map(dig), [r#""server-2""#; 2]);
 }
@@ -288,5 +288,5 @@ fn drain_wait_is_refused_where_flows_are_not_counted() {
     let balancer = Balancer::start_on(&site.balancer, MAGLEV, &file);
     let drain = ["backend", "drain", "--wait", "web", "10.0.0.11"];
     assert_has(&refusal(&mut balancer.command(&drain)), "does not count flows");
-    assert_eq!(backend(&balancer, "10.0.0.11:80").state, State::Up);
+    assert_eq!(backend(&balancer, "10.0.0.11:80").state, BackendState::Up);
 }

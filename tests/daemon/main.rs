@@ -13,7 +13,7 @@ mod running;
 mod socket;
 mod supervised;
 
-use maglev_lb::admin::{BackendStatus, Client, ServiceStatus, State};
+use maglev_api::{BackendState, BackendStatus, Client, ServiceStatus};
 use maglev_testkit::{Backend, Balancer, Host, greeting, stdout_of, wait_until};
 use std::{
     collections::BTreeSet,
@@ -75,7 +75,7 @@ fn backend(balancer: &Balancer, name: &str) -> BackendStatus {
 }
 
 #[track_caller]
-fn wait_for_state(balancer: &Balancer, name: &str, state: State) {
+fn wait_for_state(balancer: &Balancer, name: &str, state: BackendState) {
     wait_until(&format!("{name} is {state}"), || backend(balancer, name).state == state);
 }
 

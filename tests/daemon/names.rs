@@ -89,7 +89,7 @@ fn reply(query: Message, behaviour: &mut Behaviour) -> Option<Message> {
 
 fn addresses(balancer: &Balancer) -> String {
     let backends =
-        first_service(balancer).backends.into_iter().filter(|b| b.state != State::Removed);
+        first_service(balancer).backends.into_iter().filter(|b| b.state != BackendState::Removed);
     backends.map(|backend| backend.address.ip().to_string()).collect::<Vec<_>>().join(" ")
 }
 

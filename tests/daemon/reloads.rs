@@ -28,7 +28,7 @@ fn weight_0_takes_no_new_flows_and_keeps_its_old_ones() {
     balancer.reload(&idle_b);
     assert_eq!(answering(listen), "a");
     assert!(echoes(&old));
-    assert_eq!(backend(&balancer, "b").state, State::Draining);
+    assert_eq!(backend(&balancer, "b").state, BackendState::Draining);
 }
 
 #[test]
@@ -38,12 +38,12 @@ fn a_backend_that_is_down_through_a_reload_gets_its_share_once_it_passes() {
     let balancer = Balancer::start(MAGLEV, &web(listen, &[&a, &b], QUICK));
     let address = b.address;
     drop(b);
-    wait_for_state(&balancer, "b", State::Down);
+    wait_for_state(&balancer, "b", BackendState::Down);
     balancer.reload(&after);
     assert_eq!(answering(listen), "a c");
 
     let _b = Backend::start(&Host::local(), "b", &[address]);
-    wait_for_state(&balancer, "b", State::Up);
+    wait_for_state(&balancer, "b", BackendState::Up);
     assert_eq!(answering(listen), "a b c");
     assert!((backend(&balancer, "b").share - 1.0 / 3.0).abs() < 0.001);
 }
@@ -159,7 +159,7 @@ fn five_hundred_services_on_one_pool_need_one_probe_and_one_table() {
     balancer.reload(&quick);
     let generation = client(&balancer).status(None).unwrap().generation;
     drop(b);
-    wait_for_state(&balancer, "b", State::Down);
+    wait_for_state(&balancer, "b", BackendState::Down);
     let status = client(&balancer).status(None).unwrap();
     assert_eq!(status.generation, generation + 1);
     assert!(status.services.iter().all(|service| service.backends[0].share == 1.0));

@@ -1,7 +1,7 @@
 //! Starting, checking and stopping.
 
 use super::*;
-use maglev_lb::control::{Action, BackendCommand};
+use maglev_api::{Action, BackendCommand};
 use maglev_testkit::{Process, Signal, free_address, stdout_of};
 use std::fs;
 

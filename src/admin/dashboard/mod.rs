@@ -1,8 +1,9 @@
 //! The dashboard: its embedded files, and the one report that it polls.
 
-use super::{Status, explain::find};
+use super::status::{find_service, status};
 use crate::{config::Name, daemon::Handle, snapshot::ServiceSnapshot};
 use axum::{Router, http::header, routing::get};
+use maglev_api::Status;
 use serde::Serialize;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -66,11 +67,11 @@ impl Overview {
     /// Of the service called `name`, else of the first.
     pub fn gather(daemon: &Handle, name: Option<&str>) -> anyhow::Result<Self> {
         let snapshot = &daemon.view().snapshot;
-        let named = name.map(|name| find(snapshot, name)).transpose()?;
+        let named = name.map(|name| find_service(snapshot, name)).transpose()?;
         let shown = named.or(snapshot.services.first().map(|first| &**first));
         Ok(Self {
             services: snapshot.services.iter().map(|service| Summary::of(service)).collect(),
-            status: Status::gather(daemon, shown.map(|service| &*service.config.name))?,
+            status: status(daemon, shown.map(|service| &*service.config.name))?,
             strip: shown.filter(|service| !service.slots().is_empty()).map(Strip::of),
         })
     }

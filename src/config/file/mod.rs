@@ -12,7 +12,6 @@ mod settings;
 use super::{Config, limits};
 use anyhow::{Context, ensure};
 use reader::{ReadError, Section};
-use serde::{Deserialize, Serialize};
 use std::{
     fs::File,
     io::Read,
@@ -46,8 +45,7 @@ fn read_config(file: &mut Section) -> reader::Result<Config> {
 }
 
 /// A config's text, and the file that it came from.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug)]
 pub struct ConfigText {
     pub path: Option<PathBuf>,
     pub text: String,

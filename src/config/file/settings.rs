@@ -5,8 +5,8 @@ use crate::config::{
     AdminSettings, Config, FleetSettings, Hook, PacketSettings, ProxySettings,
     limits::{DAY, POSITIVE, SECOND},
     settings::default_state_dir,
-    usual_sockets,
 };
+use maglev_api::default_sockets;
 use std::{
     collections::HashSet,
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -31,7 +31,7 @@ pub fn read(file: &mut Section) -> Result<Config> {
 
 fn admin(s: &mut Section) -> Result<AdminSettings> {
     let http = s.get("http", |v| v.unless_false(|v| socket_address(v, "127.0.0.1:9900")))?;
-    let socket = s.get("socket", TomlValue::path)?.unwrap_or_else(|| usual_sockets().remove(0));
+    let socket = s.get("socket", TomlValue::path)?.unwrap_or_else(|| default_sockets().remove(0));
     Ok(AdminSettings {
         http: http.unwrap_or(Some((Ipv4Addr::LOCALHOST, 9900).into())),
         state_dir: s

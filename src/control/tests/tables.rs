@@ -1,4 +1,5 @@
 use super::*;
+use maglev_api::ServiceChange;
 use proptest::{prelude::*, sample::subsequence};
 
 fn client(n: u32) -> SocketAddr {
