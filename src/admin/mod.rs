@@ -2,11 +2,13 @@
 
 mod dashboard;
 mod explain;
-mod listeners;
 mod reports;
 mod routes;
-mod socket;
 mod status;
 
-pub use listeners::{Inherited, Listeners, SavedListeners};
 pub use status::status;
+
+use crate::daemon::AdminRoutes;
+
+pub const ROUTES: AdminRoutes =
+    AdminRoutes { control: routes::control, read_only: routes::read_only };

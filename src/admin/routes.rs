@@ -14,7 +14,7 @@ use crate::{
     footprint, metrics,
     snapshot::ServiceSnapshot,
     sys::memory::FreeMemory,
-    upgrade::Identity,
+    upgrade::ProcessInfo,
 };
 use anyhow::Context;
 use axum::{
@@ -202,7 +202,7 @@ async fn reload(State(api): State<Api>) -> Result<Json<Reloaded>, Refusal> {
 }
 
 async fn upgrade(State(api): State<Api>) -> Result<Json<Upgraded>, Refusal> {
-    let Identity { pid, version } = api.daemon.upgrade().await?;
+    let ProcessInfo { pid, version } = api.daemon.upgrade().await?;
     Ok(Json(Upgraded { pid, version }))
 }
 

@@ -4,7 +4,7 @@ use super::output::count;
 use crate::{
     config::{AdminSettings, Config, Protocol},
     control::{Control, Overrides, SourceUpdate},
-    daemon::state,
+    daemon::StateDir,
     dns,
     fleet::routes,
     kernel, net,
@@ -94,7 +94,7 @@ fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
         problems.push(format!("{error:#}"));
     }
     problems.extend(path_problems(config));
-    match state::load(&config.admin.state_dir) {
+    match StateDir::new(&config.admin.state_dir).overrides() {
         Ok(overrides) => problems.extend(roster_problems(config, overrides, answers)),
         Err(error) => problems.push(format!("{error:#}")),
     }

@@ -1,6 +1,7 @@
 //! `maglev run`
 
 use crate::{
+    admin,
     config::{self, ConfigText, Keyword},
     daemon::Daemon,
     log, signals,
@@ -51,7 +52,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     log::start()?;
     let predecessor = Predecessor::find()?;
     let source = args.config.map_or_else(|| args.quick.source(), |path| ConfigText::read(&path));
-    let started = source.and_then(|source| Daemon::start(source, predecessor.as_ref()));
+    let started =
+        source.and_then(|source| Daemon::start(source, predecessor.as_ref(), admin::ROUTES));
     if let Some(predecessor) = predecessor {
         predecessor.conclude(started.as_ref().err());
     }

@@ -1,11 +1,11 @@
-//! The daemon's part in a fleet: it consults its peers, and keeps its routes in step.
+//! The daemon's part in a fleet: it asks its peers about second-chance services, and announces routes.
 
-use super::{Daemon, Event, Reply, state};
+use super::{DaemonEvent, Handle, StateDir, view::ViewWriter};
 use crate::{
     config::{Config, Name},
     fleet::{
         self, peers,
-        routes::{self, Routes},
+        routes::{self, AnnouncedRoutes},
     },
     plane::Fault,
     snapshot::{ServiceSnapshot, Snapshot},
@@ -14,121 +14,131 @@ use anyhow::ensure;
 use maglev_api::Announcements;
 use std::{
     collections::{BTreeMap, HashSet},
+    mem,
     net::SocketAddr,
     sync::mpsc::Sender,
 };
+use tokio::runtime;
 
-pub(super) type Consulted = Vec<(SocketAddr, anyhow::Result<()>)>;
+pub type PeerResults = Vec<(SocketAddr, anyhow::Result<()>)>;
 
-pub(super) struct Membership {
-    routes: Option<Routes>,
+pub struct FleetMember {
+    /// `None` unless the config has a `route_table`.
+    routes: Option<AnnouncedRoutes>,
     withdrawn: bool,
-    /// Why the routes are not as they should be.
-    pub fault: Option<Fault>,
+    /// Why the routes could not be updated.
+    fault: Option<Fault>,
     /// The services about which the peers have been asked.
-    consulted: HashSet<Name>,
-    /// Those about which they are being asked now.
-    consulting: Option<Vec<Name>>,
+    asked: HashSet<Name>,
+    /// The services about which they are being asked now.
+    asking: Vec<Name>,
+    runtime: runtime::Handle,
 }
 
-impl Membership {
-    pub fn new(config: &Config, events: Sender<Event>) -> anyhow::Result<Self> {
-        let routes = config.fleet.route_table.map(Routes::open).transpose()?;
-        let withdrawn = routes.is_some() && state::is_withdrawn(&config.admin.state_dir)?;
+impl FleetMember {
+    pub fn new(
+        config: &Config,
+        state_dir: &StateDir,
+        events: Sender<DaemonEvent>,
+        runtime: runtime::Handle,
+    ) -> anyhow::Result<Self> {
+        let routes = config.fleet.route_table.map(AnnouncedRoutes::open).transpose()?;
+        let withdrawn = routes.is_some() && state_dir.is_withdrawn()?;
         if routes.is_some() {
-            routes::watch(move || events.send(Event::HostChanged).is_ok())?;
+            routes::watch(move || events.send(DaemonEvent::HostChanged).is_ok())?;
         }
-        Ok(Self { routes, withdrawn, fault: None, consulted: HashSet::new(), consulting: None })
+        let (asked, asking) = Default::default();
+        Ok(Self { routes, withdrawn, fault: None, asked, asking, runtime })
     }
 
-    /// Whether a service's table is built, and knows all that the peers do.
-    pub fn is_prepared(&self, snapshot: &Snapshot, service: &ServiceSnapshot) -> bool {
-        let alone = snapshot.config.fleet.peers.is_empty() || !service.config.has_second_chance();
-        !service.starting && (alone || self.consulted.contains(&service.config.name))
+    pub fn fault(&self) -> Option<&Fault> {
+        self.fault.as_ref()
     }
 
-    pub fn is_consulting(&self) -> bool {
-        self.consulting.is_some()
+    /// Whether a service has its table and, under second chance, the peers have been asked about it.
+    fn is_prepared(&self, snapshot: &Snapshot, service: &ServiceSnapshot) -> bool {
+        let needs_peers =
+            !snapshot.config.fleet.peers.is_empty() && service.config.has_second_chance();
+        !service.starting && (!needs_peers || self.asked.contains(&service.config.name))
     }
-}
 
-impl Daemon {
-    /// Starts asking the peers about the services that wait for that.
-    pub(super) fn consult_peers(&mut self) {
-        let (snapshot, fleet) = (self.control.snapshot(), &mut self.fleet);
-        let chained = snapshot.services.iter().filter(|s| s.config.has_second_chance());
-        let names: HashSet<_> = chained.clone().map(|s| &s.config.name).collect();
-        fleet.consulted.retain(|name| names.contains(name));
-        let waiting = chained.filter(|s| !s.starting && !fleet.is_prepared(snapshot, s));
+    pub fn are_all_prepared(&self, snapshot: &Snapshot) -> bool {
+        snapshot.services.iter().all(|service| self.is_prepared(snapshot, service))
+    }
+
+    pub fn is_asking_peers(&self) -> bool {
+        !self.asking.is_empty()
+    }
+
+    /// A service that loses second chance, and later gets it back, needs the peers' answers again.
+    pub fn forget_removed_services(&mut self, snapshot: &Snapshot) {
+        let services = snapshot.services.iter().filter(|s| s.config.has_second_chance());
+        let names: HashSet<_> = services.map(|service| &service.config.name).collect();
+        self.asked.retain(|name| names.contains(name));
+    }
+
+    /// Starts asking the peers about the services that are waiting for that. The results come back
+    /// as an event.
+    pub fn ask_peers(&mut self, snapshot: &Snapshot, daemon: &Handle) {
+        let waiting =
+            snapshot.services.iter().filter(|s| !s.starting && !self.is_prepared(snapshot, s));
         let waiting: Vec<_> = waiting.map(|service| service.config.clone()).collect();
-        if waiting.is_empty() || fleet.is_consulting() || self.retry_at.is_some() {
+        if waiting.is_empty() || self.is_asking_peers() {
             return;
         }
-        fleet.consulting = Some(waiting.iter().map(|service| service.name.clone()).collect());
-        let (path, events) = (self.handle.planes.packet_path.clone(), self.handle.events.clone());
-        let asking =
+        self.asking = waiting.iter().map(|service| service.name.clone()).collect();
+        let (path, events) = (daemon.planes.packet_path.clone(), daemon.events.clone());
+        let results =
             peers::ask(snapshot.config.fleet.peers.clone(), waiting, move |s, o| path.learn(s, o));
-        self.runtime.spawn(async move { drop(events.send(Event::Consulted(asking.await))) });
+        self.runtime
+            .spawn(async move { drop(events.send(DaemonEvent::PeersAnswered(results.await))) });
     }
 
-    /// A peer that fails holds nothing up: the first balancer of a fleet has nobody to ask.
-    pub(super) fn consulted(&mut self, outcomes: Consulted) {
-        self.fleet.consulted.extend(self.fleet.consulting.take().into_iter().flatten());
-        self.view_changed = true;
-        for (peer, outcome) in outcomes {
-            match outcome {
-                Ok(()) => self.note(false, format!("read the slots' earlier owners from {peer}")),
-                Err(error) => self.note(true, format!("peer {peer}: {error:#}")),
+    /// A peer that did not answer is not asked again, since the first balancer of a fleet must be
+    /// able to start alone.
+    pub fn peers_answered(&mut self, results: PeerResults, view: &mut ViewWriter) {
+        self.asked.extend(self.asking.drain(..));
+        // The daemon may be ready now, and checks that only when the view has changed.
+        view.edit();
+        for (peer, result) in results {
+            match result {
+                Ok(()) => view.info(format!("read the slots' earlier owners from {peer}")),
+                Err(error) => view.warn(format!("peer {peer}: {error:#}")),
             }
         }
     }
 
-    /// Makes the routes say what the view does.
-    pub(super) fn keep_routes(&mut self) -> anyhow::Result<()> {
-        let (view, fleet) = (&self.view, &mut self.fleet);
-        let prepared = |s: &ServiceSnapshot| view.ready && fleet.is_prepared(&view.snapshot, s);
-        let is_out = fleet.withdrawn || view.stopping;
-        let wanted = if is_out {
+    /// The change is saved first, so that a reboot in the middle of maintenance announces nothing.
+    pub fn set_withdrawn(&mut self, withdrawn: bool, state_dir: &StateDir) -> anyhow::Result<()> {
+        ensure!(
+            self.routes.is_some(),
+            "this balancer announces nothing: set `route_table` under [fleet]"
+        );
+        state_dir.save_withdrawn(withdrawn)?;
+        if mem::replace(&mut self.withdrawn, withdrawn) && !withdrawn {
+            // The peers may have had changes that this balancer missed during its maintenance.
+            self.asked.clear();
+        }
+        Ok(())
+    }
+
+    /// Adds and removes routes to match the view, and records the result in it.
+    pub fn update_routes(&mut self, view: &mut ViewWriter) -> anyhow::Result<()> {
+        let is_prepared = |s: &ServiceSnapshot| view.ready && self.is_prepared(&view.snapshot, s);
+        let wanted = if self.withdrawn || view.stopping {
             BTreeMap::new()
         } else {
-            fleet::wanted(&view.snapshot, prepared, view.outage().is_none())
+            fleet::wanted_routes(&view.snapshot, is_prepared, view.outage().is_none())
         };
-        let Some(routes) = &mut fleet.routes else { return Ok(()) };
-        let result = routes.keep(&wanted);
-        let now =
-            Announcements { withdrawn: fleet.withdrawn, addresses: routes.addresses().collect() };
-        let before = self.view.announcements.replace(now.clone()).unwrap_or_default();
-        self.view_changed |= before != now;
-        for address in before.addresses.symmetric_difference(&now.addresses) {
-            let verb = if now.addresses.contains(address) { "announcing" } else { "withdrew" };
-            self.note(false, format!("{verb} {address}"));
-        }
+        let Some(routes) = &mut self.routes else { return Ok(()) };
+        let result = routes.update(&wanted);
+        let addresses = routes.addresses().collect();
+        view.set_announcements(Announcements { withdrawn: self.withdrawn, addresses });
         result
     }
 
-    /// As [`Self::keep_routes`], with a failure shown until a later call succeeds.
-    pub(super) fn follow_routes(&mut self) {
-        self.fleet.fault = self.keep_routes().err().map(|error| Fault::warning(&error));
-    }
-
-    pub(super) fn set_withdrawn(&mut self, withdrawn: bool, reply: Reply<()>) {
-        let result = self.try_set_withdrawn(withdrawn);
-        self.answer(reply, result);
-    }
-
-    /// Saved first, so that a reboot in the middle of maintenance announces nothing.
-    fn try_set_withdrawn(&mut self, withdrawn: bool) -> anyhow::Result<()> {
-        ensure!(!self.view.stopping, "the balancer is shutting down");
-        ensure!(
-            self.fleet.routes.is_some(),
-            "this balancer announces nothing: set `route_table` under [fleet]"
-        );
-        state::set_withdrawn(&self.control.snapshot().config.admin.state_dir, withdrawn)?;
-        if std::mem::replace(&mut self.fleet.withdrawn, withdrawn) && !withdrawn {
-            // It may have been left out of changes meanwhile.
-            self.fleet.consulted.clear();
-            self.consult_peers();
-        }
-        self.keep_routes()
+    /// As [`Self::update_routes`]. An error becomes a fault, until a later call succeeds.
+    pub fn repair_routes(&mut self, view: &mut ViewWriter) {
+        self.fault = self.update_routes(view).err().map(|error| Fault::warning(&error));
     }
 }

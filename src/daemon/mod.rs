@@ -1,33 +1,41 @@
 //! The running balancer: one thread that feeds events to the control plane, and its snapshots to
 //! the data planes.
+//!
+//! That thread owns two state machines, neither of which does I/O. [`Control`] decides where flows
+//! go, and [`Lifecycle`] decides when the daemon is ready, when it replies and retries, and how it
+//! ends. [`Daemon`] does the I/O for both. Other threads reach it through a [`Handle`].
 
+mod admin_server;
 mod fleet;
 mod handle;
-mod journal;
+mod handover;
+mod lifecycle;
 mod planes;
-mod reloadable;
-mod shutdown;
+mod reload;
 mod signals;
-pub mod state;
-mod upgrade;
-mod work;
+mod state_dir;
+mod tasks;
+mod view;
 
-pub use handle::{Handle, View};
+pub use admin_server::AdminRoutes;
+pub use handle::Handle;
+pub use state_dir::StateDir;
+pub use view::View;
 
 use crate::{
-    admin,
     config::{ConfigText, Name},
     control::{Control, Notice, ProbeId, ProbeResult, SourceUpdate},
-    health::Prober,
-    metrics,
-    plane::{ConnectResult, Fault, Feedback},
-    upgrade::{Identity, Predecessor, Successor},
+    metrics, net,
+    plane::{ConnectResult, Fault},
+    upgrade::{Predecessor, ProcessInfo, Successor},
 };
+use admin_server::AdminServer;
 use anyhow::{anyhow, ensure};
-use fleet::{Consulted, Membership};
-use handle::{Loaded, Reply};
+use fleet::{FleetMember, PeerResults};
+use handover::Handover;
+use lifecycle::{Lifecycle, LifecycleAction, LifecycleEvent, RunState};
 use maglev_api::BackendCommand;
-use planes::Planes;
+use reload::LoadedConfig;
 use sd_notify::NotifyState;
 use signals::Signals;
 use std::{
@@ -35,31 +43,34 @@ use std::{
         Arc,
         mpsc::{self, Receiver},
     },
-    time::{Duration, Instant, SystemTime},
+    time::Instant,
 };
-use tokio::runtime::{Builder, Runtime};
-use upgrade::Estate;
-use work::Work;
+use tasks::Tasks;
+use tokio::{
+    runtime::{Builder, Runtime},
+    sync::oneshot,
+};
+use view::ViewWriter;
 
-/// The longest that a reply waits for new backends' first lookups and checks.
-const SETTLE: Duration = Duration::from_secs(5);
-/// How soon a data plane that refused a snapshot is offered it again.
-const RETRY: Duration = Duration::from_secs(1);
-/// How often a shutdown looks whether the last flow has ended.
-const IDLE_POLL: Duration = Duration::from_millis(20);
-/// The most events between two publications, so that a flood cannot hold a change back.
-const BATCH: usize = 4096;
+/// The most events between two snapshots, so that a flood of events cannot delay a change.
+const MAX_BATCH: usize = 4096;
+const SHUTTING_DOWN: &str = "the balancer is shutting down";
 
-enum Event {
+type ReplyTo<T> = oneshot::Sender<anyhow::Result<T>>;
+/// Sends the reply to a change that has succeeded.
+type PendingReply = Box<dyn FnOnce() + Send>;
+
+/// What other threads send to the daemon's thread.
+enum DaemonEvent {
     Probed(ProbeId, ProbeResult),
     Discovered(SourceUpdate),
     Connected(ConnectResult),
-    Reload(anyhow::Result<Box<Loaded>>, Reply<()>),
-    Command(BackendCommand, Reply<Name>),
-    Inspect(Reply<Box<Control>>),
-    Upgrade(anyhow::Result<Successor>, Reply<Identity>),
-    Withdrawn(bool, Reply<()>),
-    Consulted(Consulted),
+    Reload(anyhow::Result<Box<LoadedConfig>>, ReplyTo<()>),
+    Command(BackendCommand, ReplyTo<Name>),
+    CopyControl(ReplyTo<Box<Control>>),
+    Upgrade(anyhow::Result<Successor>, ReplyTo<ProcessInfo>),
+    SetWithdrawn(bool, ReplyTo<()>),
+    PeersAnswered(PeerResults),
     /// The host's routes or interfaces have changed.
     HostChanged,
     Stop,
@@ -67,88 +78,67 @@ enum Event {
 
 pub struct Daemon {
     control: Control,
-    /// The text of the config in force.
-    source: ConfigText,
+    lifecycle: Lifecycle<PendingReply>,
     handle: Arc<Handle>,
-    inbox: Receiver<Event>,
-    work: Work,
-    fleet: Membership,
-    /// The next view, and whether it differs from the last one shown.
-    view: View,
-    view_changed: bool,
-    /// Replies to changes that are live, and when each goes out at the latest.
-    settling: Vec<(Instant, Box<dyn FnOnce() + Send>)>,
-    retry_at: Option<Instant>,
+    inbox: Receiver<DaemonEvent>,
+    tasks: Tasks,
+    fleet: FleetMember,
+    view: ViewWriter,
     /// Why a data plane has not taken the latest snapshot.
     refusal: Option<Fault>,
-    /// When the data planes stop, once routers have had time to send traffic elsewhere.
-    close_at: Option<Instant>,
-    stop_by: Option<Instant>,
-    /// A successor has taken everything over.
-    retired: bool,
-    listeners: admin::Listeners,
-    runtime: Runtime,
+    admin: AdminServer,
 }
 
 impl Daemon {
-    /// Binds and attaches everything, or takes it over from `predecessor`. Health counts from when
-    /// [`run`](Self::run) is called.
-    pub fn start(source: ConfigText, predecessor: Option<&Predecessor>) -> anyhow::Result<Self> {
+    /// Binds and attaches everything, or takes it over from `predecessor`, and serves the admin API
+    /// with `routes`. Health checks have no effect until [`run`](Self::run) is called.
+    pub fn start(
+        file: ConfigText,
+        predecessor: Option<&Predecessor>,
+        routes: AdminRoutes,
+    ) -> anyhow::Result<Self> {
         crate::sys::memory::return_freed_tables();
-        let config = source.check()?;
-        let (runtime, probing) = (threads("maglev-admin")?, threads("maglev-probes")?);
-        let signals = runtime.block_on(async { Signals::catch() })?;
+        let config = file.check()?;
+        let (admin_threads, probe_threads) = (threads("maglev-admin")?, threads("maglev-probes")?);
+        let runtime = admin_threads.handle().clone();
+        let signals = admin_threads.block_on(async { Signals::catch() })?;
         runtime.spawn(metrics::install());
 
-        let (estate, sockets) = predecessor.map(Estate::claim).transpose()?.unzip();
-        let listeners = admin::Listeners::bind(&config.admin, sockets.unwrap_or_default())?;
-        let overrides = state::load(&config.admin.state_dir)?;
+        let (handover, sockets) = predecessor.map(Handover::receive).transpose()?.unzip();
+        let admin = AdminServer::bind(&config.admin, sockets.unwrap_or_default(), admin_threads)?;
+        let state_dir = StateDir::new(&config.admin.state_dir);
+        let overrides = state_dir.overrides()?;
         let (events, inbox) = mpsc::channel();
-        let fleet = Membership::new(&config, events.clone())?;
-        let reporter = events.clone();
-        let feedback = Feedback::new(move |connect| drop(reporter.send(Event::Connected(connect))));
-        let planes = Planes::start(&config, feedback)?;
-        let handle = Arc::new(Handle {
-            file: source.path.clone(),
-            http: listeners.http_address(),
-            started: SystemTime::now(),
-            events: events.clone(),
-            view: Default::default(),
-            prober: Arc::new(Prober::new(planes.packet_path.steering())),
-            planes,
-            reading: Default::default(),
-        });
+        let fleet = FleetMember::new(&config, &state_dir, events.clone(), runtime.clone())?;
+        let handle = Handle::start(&config, file.path, admin.http_address(), state_dir, events)?;
         let mut control =
             Control::new(config, overrides, Instant::now()).map_err(|why| anyhow!(why))?;
-        work::read_addresses(&mut control);
+        read_own_addresses(&mut control);
         control.check_loops().map_err(|why| anyhow!(why))?;
         runtime.spawn(signals.deliver(handle.clone()));
-        let work = Work::new(probing, events, handle.prober.clone());
+
+        let view = handover.as_ref().map(Handover::view).unwrap_or_default();
         let mut daemon = Self {
             control: Control::default(),
-            source,
-            handle,
+            lifecycle: Lifecycle::new(view.ready, Instant::now()),
             inbox,
-            work,
+            tasks: Tasks::new(probe_threads, handle.events.clone(), handle.prober.clone()),
             fleet,
-            view: View::default(),
-            view_changed: true,
-            settling: Vec::new(),
-            retry_at: None,
+            view: ViewWriter::new(view, handle.view.clone()),
             refusal: None,
-            close_at: None,
-            stop_by: None,
-            retired: false,
-            listeners,
-            runtime,
+            admin,
+            handle,
         };
-        match predecessor.zip(estate) {
-            Some((predecessor, estate)) => daemon.take_over(predecessor, estate, control)?,
+        match predecessor.zip(handover) {
+            Some((predecessor, handover)) => {
+                control.restore(handover.control, Instant::now());
+                daemon.take_over(predecessor, control)?;
+            }
             None => daemon.adopt(control)?,
         }
-        daemon.note_overrides();
-        daemon.show();
-        daemon.listeners.serve(daemon.runtime.handle(), &daemon.handle)?;
+        log_overrides(&daemon.control);
+        daemon.view.publish();
+        daemon.admin.serve(routes, &daemon.handle)?;
         Ok(daemon)
     }
 
@@ -156,195 +146,308 @@ impl Daemon {
         self.handle.clone()
     }
 
-    /// Serves until told to stop, and then until the flows have ended or their time is up.
+    /// Serves until it is told to stop, and then until the flows have ended or their time is up.
     pub fn run(mut self) {
-        while self.stop_by.is_none_or(|by| Instant::now() < by && !self.handle.planes.are_idle()) {
-            let mut next = self.inbox.recv_timeout(self.patience()).ok();
-            for taken in 1.. {
-                let Some(event) = next else { break };
-                self.take(event);
-                if self.retired {
-                    return self.exit();
-                }
-                next = if taken < BATCH { self.inbox.try_recv().ok() } else { None };
-            }
-            if self.close_at.is_some_and(|at| at <= Instant::now()) {
-                self.close();
-            }
+        while self.handle_batch() {
+            self.advance(LifecycleEvent::Tick);
             self.publish();
-            self.show();
-            self.answer_settled();
+            self.view.publish();
+            if self.lifecycle.has_waiting_replies()
+                && self.control.is_settled()
+                && !self.fleet.is_asking_peers()
+            {
+                self.advance(LifecycleEvent::Settled);
+            }
         }
-        self.exit();
+        // This refuses the requests that are still queued.
+        drop(self.inbox);
+        self.admin.shut_down();
+        tracing::info!("stopped");
     }
 
-    /// How long there is nothing to do unless an event comes.
-    fn patience(&self) -> Duration {
-        if self.stop_by.is_some() {
-            return IDLE_POLL;
+    /// Waits for an event or a deadline, and handles the queued events. Returns whether the daemon
+    /// still runs.
+    fn handle_batch(&mut self) -> bool {
+        let control = self.control.next_deadline().filter(|_| self.lifecycle.state().publishes());
+        let mut deadline = control.into_iter().fold(self.lifecycle.next_deadline(), Ord::min);
+        for _ in 0..MAX_BATCH {
+            if self.lifecycle.state() == RunState::Ended {
+                break;
+            }
+            let Ok(event) = self.inbox.recv_timeout(deadline - Instant::now()) else { break };
+            // After the first event, it takes only those that are there already.
+            deadline = Instant::now();
+            self.handle_event(event, deadline);
         }
-        let replies = self.settling.first().map(|(by, _)| *by);
-        let next = [self.control.next_deadline(), self.retry_at, self.close_at, replies]
-            .into_iter()
-            .flatten()
-            .min();
-        next.map_or(self.work.poll_at, |at| at.min(self.work.poll_at)) - Instant::now()
+        self.lifecycle.state() != RunState::Ended
     }
 
-    fn take(&mut self, event: Event) {
-        let now = Instant::now();
+    fn handle_event(&mut self, event: DaemonEvent, now: Instant) {
         match event {
-            Event::Probed(id, outcome) => self.control.probed(id, outcome, now),
-            Event::Discovered(update) => self.control.discovered(update, now),
-            Event::Connected(connect) => self.control.connected(&connect, now),
-            Event::Reload(loaded, reply) => {
-                let result = loaded.and_then(|loaded| self.reload(*loaded));
-                self.note_reload(&result);
-                self.answer(reply, result);
+            DaemonEvent::Probed(id, result) => self.control.probed(id, result, now),
+            DaemonEvent::Discovered(update) => self.control.discovered(update, now),
+            DaemonEvent::Connected(connect) => self.control.connected(&connect, now),
+            DaemonEvent::Reload(loaded, reply) => {
+                let result = loaded.and_then(|loaded| self.reload(*loaded, now));
+                metrics::reloaded(result.is_ok());
+                self.view.record_reload(&result);
+                if result.is_ok() {
+                    log_overrides(&self.control);
+                }
+                self.reply(reply, result);
             }
-            Event::Command(command, reply) => {
-                let result = self.command(&command);
-                self.answer(reply, result);
+            DaemonEvent::Command(command, reply) => {
+                let result = self.command(&command, now);
+                self.reply(reply, result);
             }
-            Event::Inspect(reply) => {
+            DaemonEvent::CopyControl(reply) => {
                 self.publish();
                 drop(reply.send(Ok(Box::new(self.control.clone()))));
             }
-            Event::Upgrade(successor, reply) => self.upgrade(successor, reply),
-            Event::Withdrawn(withdrawn, reply) => self.set_withdrawn(withdrawn, reply),
-            Event::Consulted(outcomes) => self.consulted(outcomes),
-            Event::HostChanged => self.follow_routes(),
-            Event::Stop => self.stop(now),
+            DaemonEvent::Upgrade(successor, reply) => drop(reply.send(self.upgrade(successor))),
+            DaemonEvent::SetWithdrawn(withdrawn, reply) => {
+                let result = self.set_withdrawn(withdrawn);
+                self.reply(reply, result);
+            }
+            DaemonEvent::PeersAnswered(results) => {
+                self.fleet.peers_answered(results, &mut self.view)
+            }
+            DaemonEvent::HostChanged => self.fleet.repair_routes(&mut self.view),
+            DaemonEvent::Stop => self.advance(stop_event(&self.view)),
         }
     }
 
-    fn reload(&mut self, Loaded { source, config, answers, passed }: Loaded) -> anyhow::Result<()> {
-        let now = Instant::now();
-        let mut next = self.control.reloaded(config, answers, now).map_err(|why| anyhow!(why))?;
-        passed.iter().for_each(|probe| next.passed_already(probe, now));
-        self.adopt(next)?;
-        self.source = source;
-        Ok(())
+    /// Passes an event to the life cycle, and does what that asks.
+    fn advance(&mut self, event: LifecycleEvent<PendingReply>) {
+        for action in self.lifecycle.handle(event, Instant::now()) {
+            match action {
+                LifecycleAction::ReportReady => {
+                    self.view.edit().ready = true;
+                    self.view.info("ready".into());
+                    notify(NotifyState::Ready);
+                }
+                LifecycleAction::OfferSnapshot => {
+                    self.control.publish(Instant::now());
+                    self.offer_snapshot();
+                    self.follow_control();
+                }
+                LifecycleAction::CheckHost => self.check_host(),
+                LifecycleAction::SendReply(send) => {
+                    self.view.publish();
+                    send();
+                }
+                LifecycleAction::BeginShutdown => {
+                    let view = self.view.edit();
+                    (view.ready, view.stopping) = (false, true);
+                    self.fleet.repair_routes(&mut self.view);
+                    notify(NotifyState::Stopping);
+                }
+                LifecycleAction::StopPlanes(time) => {
+                    let time = humantime::format_duration(time);
+                    self.view.info(format!("stopping: open connections have {time} to end"));
+                    self.view.publish();
+                    self.handle.planes.stop();
+                }
+                LifecycleAction::CheckIdle => {
+                    if self.handle.planes.are_idle() {
+                        self.advance(LifecycleEvent::PlanesIdle);
+                    }
+                }
+            }
+        }
     }
 
-    /// Saved before it is live, so that a crash cannot undo what traffic has already seen.
-    fn command(&mut self, command: &BackendCommand) -> anyhow::Result<Name> {
-        let (next, name) =
-            self.control.commanded(command, Instant::now()).map_err(|why| anyhow!(why))?;
-        let folder = self.control.snapshot().config.admin.state_dir.clone();
-        state::save(&folder, next.overrides())?;
+    /// An error is sent at once. Success waits until new backends have had their first checks.
+    fn reply<T: Send + 'static>(&mut self, to: ReplyTo<T>, result: anyhow::Result<T>) {
+        if result.is_err() {
+            self.view.publish();
+            drop(to.send(result));
+        } else {
+            self.advance(LifecycleEvent::ChangeApplied(Box::new(|| drop(to.send(result)))));
+        }
+    }
+
+    fn reload(&mut self, loaded: LoadedConfig, now: Instant) -> anyhow::Result<()> {
+        let LoadedConfig { config, endpoints, passed } = loaded;
+        let mut next = self.control.reloaded(config, endpoints, now).map_err(|why| anyhow!(why))?;
+        passed.iter().for_each(|probe| next.passed_already(probe, now));
+        self.adopt(next)
+    }
+
+    /// The change is saved before it is live, so that a crash cannot undo it after traffic has moved.
+    fn command(&mut self, command: &BackendCommand, now: Instant) -> anyhow::Result<Name> {
+        let (next, name) = self.control.commanded(command, now).map_err(|why| anyhow!(why))?;
+        self.handle.state_dir.save_overrides(next.overrides())?;
         if let Err(error) = self.adopt(next) {
-            state::save(&folder, self.control.overrides())?;
+            self.handle.state_dir.save_overrides(self.control.overrides())?;
             return Err(error);
         }
-        let BackendCommand { service, .. } = command;
-        let change = self.control.overrides().of(service).get(&name);
-        let change = command.action.outcome(change);
-        self.note(false, format!("service {service:?}: backend {name:?}: {change}"));
+        let service = &command.service;
+        let outcome = command.action.outcome(self.control.overrides().of(service).get(&name));
+        self.view.info(format!("service {service:?}: backend {name:?}: {outcome}"));
         Ok(name)
     }
 
-    /// Replaces the control plane with `next`, if every data plane accepts it.
+    fn set_withdrawn(&mut self, withdrawn: bool) -> anyhow::Result<()> {
+        ensure!(!self.lifecycle.state().is_stopping(), SHUTTING_DOWN);
+        self.fleet.set_withdrawn(withdrawn, &self.handle.state_dir)?;
+        self.ask_peers();
+        self.fleet.update_routes(&mut self.view)
+    }
+
+    /// Replaces the control plane with `next`, if every data plane accepts its snapshot.
     fn adopt(&mut self, mut next: Control) -> anyhow::Result<()> {
-        ensure!(!self.view.stopping, "the balancer is shutting down");
+        ensure!(!self.lifecycle.state().is_stopping(), SHUTTING_DOWN);
         if let Some(snapshot) = next.publish(Instant::now()) {
-            let listening = || self.work.begin(&next);
-            self.handle.planes.switch(self.control.snapshot(), &snapshot, listening)?;
-            self.view.snapshot = snapshot;
+            let on_listening = || self.tasks.start_early_probes(&next);
+            self.handle.planes.switch(self.control.snapshot(), &snapshot, on_listening)?;
         }
+        self.view.edit().snapshot = next.snapshot().clone();
         self.control = next;
-        self.view_changed = true;
         self.read_faults();
         self.follow_control();
         Ok(())
     }
 
-    /// Passes on what probes, lookups and the clock have changed.
+    /// Passes on whatever health checks, lookups and the clock have changed in the control plane.
     fn publish(&mut self) {
-        if self.stop_by.is_some() {
-            return;
+        if self.lifecycle.state().publishes() {
+            if self.control.publish(Instant::now()).is_some() {
+                self.offer_snapshot();
+            }
+            self.follow_control();
         }
-        let now = Instant::now();
-        let is_polled = self.work.poll(&mut self.control, &self.handle.planes, now);
-        let retry = self.retry_at.is_some_and(|at| at <= now);
-        if self.control.publish(now).is_some() || retry {
-            let result;
-            (self.view.snapshot, result) =
-                self.handle.planes.update(&self.view.snapshot, self.control.snapshot());
-            let about =
-                |error: anyhow::Error| Fault::warning(&error.context("cannot apply a change"));
-            self.refusal = result.err().map(about);
-            self.retry_at = self.refusal.is_some().then(|| now + RETRY);
-            self.view_changed = true;
-        }
-        if is_polled {
-            self.repair();
-        }
-        self.follow_control();
     }
 
+    fn offer_snapshot(&mut self) {
+        let (served, result) =
+            self.handle.planes.update(&self.view.snapshot, self.control.snapshot());
+        self.view.edit().snapshot = served;
+        self.refusal =
+            result.err().map(|why| Fault::warning(&why.context("cannot apply a change")));
+        self.advance(match self.refusal {
+            Some(_) => LifecycleEvent::SnapshotRefused,
+            None => LifecycleEvent::SnapshotAccepted,
+        });
+    }
+
+    /// Brings the log, the tasks, the view and the routes up to date with the control plane.
     fn follow_control(&mut self) {
         for Notice { warning, text } in self.control.take_notices() {
-            self.note(warning, text);
+            self.view.log(warning, text);
         }
-        self.view_changed |= self.work.follow(&self.control);
-        if !self.view_changed {
+        if !self.tasks.follow(&self.control) && !self.view.has_changed() {
             return;
         }
-        self.view.overrides = self.control.overrides().clone();
-        self.view.backend_lists = self.control.backend_lists();
-        self.consult_peers();
-        let snapshot = &self.view.snapshot;
-        let prepared = snapshot.services.iter().all(|s| self.fleet.is_prepared(snapshot, s));
-        // Once ready, always ready: a service added later must not take the host out of rotation.
-        if !self.view.ready && !self.view.stopping && self.retry_at.is_none() && prepared {
-            self.view.ready = true;
-            self.note(false, "ready".into());
-            notify(NotifyState::Ready);
+        let view = self.view.edit();
+        view.overrides = self.control.overrides().clone();
+        view.backend_lists = self.control.backend_lists();
+        self.ask_peers();
+        if self.fleet.are_all_prepared(&self.view.snapshot) {
+            self.advance(LifecycleEvent::Prepared);
         }
-        self.follow_routes();
+        self.fleet.repair_routes(&mut self.view);
     }
 
-    /// Compares what the daemon has set up with the host, as the packet path does for itself.
-    fn repair(&mut self) {
+    fn ask_peers(&mut self) {
+        self.fleet.forget_removed_services(self.control.snapshot());
+        // The packet path can use an answer only once it has the service's table.
+        if !self.lifecycle.is_retrying() {
+            self.fleet.ask_peers(self.control.snapshot(), &self.handle);
+        }
+    }
+
+    /// Looks for the changes that no event reports.
+    fn check_host(&mut self) {
+        let planes = &self.handle.planes;
+        self.control.still_in_use(&planes.removed_backends(), Instant::now());
+        read_own_addresses(&mut self.control);
+        if let Err(error) = planes.proxy.retry_listeners() {
+            tracing::warn!("{error:#}");
+        }
+        self.publish();
         self.read_faults();
-        self.follow_routes();
+        self.fleet.repair_routes(&mut self.view);
     }
 
     fn read_faults(&mut self) {
         let mut faults = self.handle.planes.faults();
-        faults.extend(self.refusal.iter().chain(&self.fleet.fault).cloned());
-        self.note_faults(faults);
+        faults.extend(self.refusal.iter().chain(self.fleet.fault()).cloned());
+        self.view.set_faults(faults);
     }
 
-    fn show(&mut self) {
-        if std::mem::take(&mut self.view_changed) {
-            self.handle.view.store(Arc::new(self.view.clone()));
-        }
+    /// The old process's part in an upgrade. It hands everything over and ends, or changes nothing.
+    fn upgrade(&mut self, successor: anyhow::Result<Successor>) -> anyhow::Result<ProcessInfo> {
+        let successor = successor.and_then(|new| self.hand_over(new)).map_err(|error| {
+            let error = error.context("upgrade failed, and the old process is still serving");
+            self.view.warn(format!("{error:#}"));
+            self.view.publish();
+            error
+        })?;
+        self.admin.leave_to_successor();
+        self.handle.planes.proxy.release_sockets();
+        notify(NotifyState::MainPid(successor.process.pid));
+        self.advance(LifecycleEvent::HandedOver);
+        successor.await_serving()?;
+        tracing::info!("handed over to process {}", successor.process.pid);
+        signals::pass_on_pending(&self.handle, &self.inbox, successor.process.pid)?;
+        Ok(successor.process.clone())
     }
 
-    /// A refusal goes out at once. Success waits until new backends have their verdicts.
-    fn answer<T: Send + 'static>(&mut self, reply: Reply<T>, result: anyhow::Result<T>) {
-        if result.is_err() {
-            self.show();
-            drop(reply.send(result));
-        } else {
-            self.settling.push((Instant::now() + SETTLE, Box::new(|| drop(reply.send(result)))));
-        }
+    fn hand_over(&mut self, mut successor: Successor) -> anyhow::Result<Successor> {
+        ensure!(!self.lifecycle.state().is_stopping(), SHUTTING_DOWN);
+        self.publish();
+        let planes = &self.handle.planes;
+        planes.lend();
+        let sent = handover::send(&mut successor, &self.control, &self.view, &self.admin, planes);
+        let Err(error) = sent else { return Ok(successor) };
+        // Dropping it kills it. That must come before the data planes are used again.
+        drop(successor);
+        planes.reclaim();
+        self.advance(LifecycleEvent::PlanesResumed);
+        Err(error)
     }
 
-    fn answer_settled(&mut self) {
-        if self.settling.is_empty() {
-            return;
-        }
-        let (settled, now) =
-            (self.control.is_settled() && !self.fleet.is_consulting(), Instant::now());
-        let due = self.settling.extract_if(.., |(by, _)| settled || *by <= now);
-        due.for_each(|(_, reply)| reply());
+    /// The new process's part in an upgrade. It makes `control` live on the inherited listeners, and
+    /// then takes the flows.
+    fn take_over(&mut self, predecessor: &Predecessor, control: Control) -> anyhow::Result<()> {
+        let proxy = self.handle.planes.proxy.clone();
+        proxy.take_listeners(&predecessor.channel)?;
+        self.adopt(control)?;
+        predecessor.ask_for_flows()?;
+        proxy.take_flows(&predecessor.channel)?;
+        predecessor.await_go()?;
+        proxy.thaw();
+        // When it is given the snapshot again, the proxy adds listeners for any new threads.
+        self.advance(LifecycleEvent::PlanesResumed);
+        self.view.info(format!("upgraded to maglev {}", env!("CARGO_PKG_VERSION")));
+        Ok(())
     }
 }
 
-/// Requests and probes each have their own, so that a crowd of either cannot hold up the other.
+fn stop_event<R>(view: &View) -> LifecycleEvent<R> {
+    let config = &view.snapshot.config;
+    let has_routes = view.announcements.as_ref().is_some_and(|now| !now.addresses.is_empty());
+    LifecycleEvent::Stop {
+        withdraw_delay: if has_routes { config.fleet.withdraw_delay } else { Default::default() },
+        shutdown_timeout: config.proxy.shutdown_timeout,
+    }
+}
+
+/// If the host's addresses cannot be read, the control plane keeps those that it knows.
+fn read_own_addresses(control: &mut Control) {
+    if let Ok(addresses) = net::own_addresses() {
+        control.set_own_addresses(addresses, Instant::now());
+    }
+}
+
+fn log_overrides(control: &Control) {
+    for (service, backend, change) in control.overrides().iter() {
+        tracing::info!("service {service:?}: backend {backend:?} is overridden: {change}");
+    }
+}
+
+/// Admin requests and health checks have separate threads, so that neither can delay the other.
 fn threads(name: &str) -> std::io::Result<Runtime> {
     Builder::new_multi_thread().worker_threads(2).thread_name(name).enable_all().build()
 }

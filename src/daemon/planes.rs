@@ -1,6 +1,5 @@
-//! The data planes, changed together.
+//! The proxy and the packet path, which the daemon changes together.
 
-use super::Handle;
 use crate::{
     config::{Config, ServiceConfig, affinity::Usage},
     kernel::PacketPath,
@@ -15,12 +14,6 @@ pub struct Planes {
     pub proxy: Arc<Proxy>,
 }
 
-impl Handle {
-    pub fn proxy(&self) -> &Proxy {
-        &self.planes.proxy
-    }
-}
-
 impl Planes {
     pub fn start(config: &Config, feedback: Feedback) -> anyhow::Result<Self> {
         let proxy = Arc::new(Proxy::start(&config.proxy, feedback.clone())?);
@@ -32,16 +25,16 @@ impl Planes {
         [&*self.packet_path as &dyn DataPlane, &*self.proxy].into_iter()
     }
 
-    /// Makes `next` live in every plane, or leaves them all serving `current`. It calls `listening`
+    /// Makes `next` live in every plane, or leaves them all serving `current`. It calls `on_listening`
     /// once the proxy's listeners are bound.
     pub fn switch(
         &self,
         current: &Arc<Snapshot>,
         next: &Arc<Snapshot>,
-        listening: impl FnOnce(),
+        on_listening: impl FnOnce(),
     ) -> anyhow::Result<()> {
         let proxy = self.proxy.prepare(next)?;
-        listening();
+        on_listening();
         // The commit that can fail comes first.
         let result = self.packet_path.prepare(next)?().and_then(|()| proxy());
         if result.is_err()
@@ -52,8 +45,8 @@ impl Planes {
         result
     }
 
-    /// Gives `next` to every plane that will take it: one's trouble must not keep a dead backend
-    /// in the other. Returns what they serve then, where one that refuses still serves `current`.
+    /// Offers `next` to each plane separately, so that an error in one does not keep a dead backend
+    /// in the other. Returns what they serve afterwards: a plane that refuses still serves `current`.
     pub fn update(
         &self,
         current: &Arc<Snapshot>,
@@ -109,7 +102,8 @@ impl Planes {
     }
 }
 
-/// Each service as its plane has it. The two snapshots are of one config.
+/// A snapshot that shows each service as its own plane serves it. `current` and `next` must come
+/// from the same config.
 fn served(
     current: &Snapshot,
     next: &Arc<Snapshot>,

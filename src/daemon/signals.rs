@@ -1,22 +1,14 @@
 //! Turns signals into requests: SIGHUP reloads, and SIGINT, SIGTERM and SIGQUIT stop.
 
-use super::Handle;
+use super::{DaemonEvent, Handle};
 use crate::signals::{self, Stops};
+use anyhow::Context;
+use rustix::process::{self, Pid, kill_process};
 use std::{
     io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed, mpsc::Receiver},
 };
 use tokio::signal::unix::Signal;
-
-static HAS_HANGUP: AtomicBool = AtomicBool::new(false);
-
-/// Whether a SIGHUP has come whose reload is not yet queued, as happens during an upgrade.
-pub fn has_hangup() -> bool {
-    HAS_HANGUP.load(Relaxed)
-}
 
 pub struct Signals {
     hangups: Signal,
@@ -24,7 +16,7 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// From here on, these signals wait to be delivered and no longer end the process.
+    /// From now on these signals do not end the process. They wait for [`Self::deliver`].
     pub fn catch() -> io::Result<Self> {
         Ok(Self { hangups: signals::hangups()?, stops: Stops::catch()? })
     }
@@ -32,10 +24,10 @@ impl Signals {
     pub async fn deliver(mut self, daemon: Arc<Handle>) {
         let reloads = async {
             while self.hangups.recv().await.is_some() {
-                HAS_HANGUP.store(true, Relaxed);
+                daemon.has_hangup.store(true, Relaxed);
                 // The daemon logs how a reload went.
                 drop(daemon.begin_reload().await);
-                HAS_HANGUP.store(false, Relaxed);
+                daemon.has_hangup.store(false, Relaxed);
             }
         };
         let stops = async {
@@ -46,4 +38,21 @@ impl Signals {
         };
         tokio::join!(reloads, stops);
     }
+}
+
+/// Sends the new process a stop or a reload that came during the handover, since it was meant for
+/// whichever process serves.
+pub fn pass_on_pending(
+    daemon: &Handle,
+    inbox: &Receiver<DaemonEvent>,
+    pid: u32,
+) -> anyhow::Result<()> {
+    let signal = if inbox.try_iter().any(|event| matches!(event, DaemonEvent::Stop)) {
+        process::Signal::TERM
+    } else if daemon.has_hangup.load(Relaxed) {
+        process::Signal::HUP
+    } else {
+        return Ok(());
+    };
+    Ok(kill_process(Pid::from_raw(pid as i32).context("no such process")?, signal)?)
 }

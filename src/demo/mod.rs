@@ -84,7 +84,7 @@ pub fn run(duration: Option<Duration>) -> anyhow::Result<()> {
 
     let folder = tempfile::Builder::new().prefix("maglev-demo-").tempdir()?;
     let text = config(folder.path(), services, &backends);
-    let daemon = Daemon::start(ConfigText { path: None, text }, None)?;
+    let daemon = Daemon::start(ConfigText { path: None, text }, None, admin::ROUTES)?;
     let demo = Demo {
         daemon: daemon.handle(),
         backends,

@@ -12,7 +12,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 ///
 /// An address has no carrier while one of its services is not `prepared`. It then stays as it is,
 /// so that neither a restart nor a new service makes a route flap.
-pub fn wanted(
+pub fn wanted_routes(
     snapshot: &Snapshot,
     prepared: impl Fn(&ServiceSnapshot) -> bool,
     has_packet_path: bool,

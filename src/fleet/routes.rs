@@ -27,7 +27,7 @@ pub enum Carrier {
     Kernel,
 }
 
-pub struct Routes {
+pub struct AnnouncedRoutes {
     netlink: Netlink,
     table: u32,
     /// As last read or changed. The carrier is unknown for a route on another process's interface.
@@ -35,7 +35,7 @@ pub struct Routes {
     lifeline: Option<(File, u32)>,
 }
 
-impl Routes {
+impl AnnouncedRoutes {
     /// Takes over the routes of an earlier run.
     pub fn open(table: u32) -> anyhow::Result<Self> {
         check(table)?;
@@ -66,7 +66,7 @@ impl Routes {
 
     /// Reads the table, and leaves only the `wanted` routes in it.
     /// One without a carrier stays as it is, present or absent.
-    pub fn keep(&mut self, wanted: &BTreeMap<IpAddr, Option<Carrier>>) -> anyhow::Result<()> {
+    pub fn update(&mut self, wanted: &BTreeMap<IpAddr, Option<Carrier>>) -> anyhow::Result<()> {
         self.read().context("cannot read the announced routes")?;
         for address in self.addresses().filter(|a| !wanted.contains_key(a)).collect::<Vec<_>>() {
             remove(&self.netlink, self.table, address)

@@ -53,7 +53,7 @@ const PATIENCE_FROZEN: Duration = Duration::from_secs(2);
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Report {
-    Hello { understands: Vec<u32>, identity: Identity },
+    Hello { understands: Vec<u32>, identity: ProcessInfo },
     Prepared,
     Ready,
     Serving,
@@ -66,7 +66,7 @@ struct Go;
 
 /// A balancer's process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct ProcessInfo {
     pub pid: u32,
     pub version: String,
 }
@@ -74,7 +74,7 @@ pub struct Identity {
 /// The new process, as the old one sees it. Dropping it before [`Self::go`] kills it.
 pub struct Successor {
     pub channel: Channel,
-    pub identity: Identity,
+    pub process: ProcessInfo,
     child: Option<Child>,
     /// A pidfd of the new process, where `child` is only its launcher.
     launched: Option<OwnedFd>,
@@ -93,7 +93,7 @@ impl Successor {
         drop(command);
         let mut successor = Self {
             channel: Channel::new(ours),
-            identity: Identity::default(),
+            process: ProcessInfo::default(),
             child: Some(child),
             launched: None,
         };
@@ -109,7 +109,7 @@ impl Successor {
         successor.launched = Pid::from_raw(identity.pid as i32)
             .filter(|_| reparent::has_service_manager())
             .and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        successor.identity = identity;
+        successor.process = identity;
         Ok(successor)
     }
 
@@ -203,7 +203,8 @@ impl Predecessor {
     }
 
     pub fn greet(&self) -> io::Result<()> {
-        let identity = Identity { pid: process::id(), version: env!("CARGO_PKG_VERSION").into() };
+        let identity =
+            ProcessInfo { pid: process::id(), version: env!("CARGO_PKG_VERSION").into() };
         self.tell(&Report::Hello { understands: vec![VERSION], identity })
     }
 

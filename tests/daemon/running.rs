@@ -71,7 +71,7 @@ fn a_file_in_the_sockets_place_is_left_alone() {
     let path = balancer.folder().join("control.sock");
     fs::write(&path, "precious").unwrap();
     let file = balancer.folder().join("maglev.toml");
-    assert_has(&refusal(Command::new(MAGLEV).args(["run", "-c"]).arg(file)), "no socket");
+    assert_has(&refusal(Command::new(MAGLEV).args(["run", "-c"]).arg(file)), "not a socket");
     assert_eq!(fs::read_to_string(path).unwrap(), "precious");
 }
 
@@ -100,7 +100,7 @@ fn sigterm_waits_for_connections_until_they_end_a_second_signal_or_the_deadline(
 
 #[test]
 #[ignore = "needs root"]
-fn check_names_what_the_host_lacks_and_passes_once_it_is_mended() {
+fn check_names_what_the_host_lacks_and_passes_once_it_is_fixed() {
     let (host, file) = (Host::namespace(), tempfile::NamedTempFile::new().unwrap());
     fs::write(&file, include_str!("../../deploy/examples/postgres.toml")).unwrap();
     let check = || {

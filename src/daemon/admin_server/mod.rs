@@ -1,12 +1,12 @@
 //! The read-only HTTP address and the control socket: binding them, and accepting on them.
 
-use super::{
-    routes,
-    socket::{Acceptor, ControlSocket, FileId},
-};
-use crate::{config::AdminSettings, daemon::Handle};
+mod control_socket;
+
+use super::Handle;
+use crate::config::AdminSettings;
 use anyhow::Context;
 use axum::Router;
+use control_socket::{ControlAcceptor, ControlSocket, FileId};
 use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
@@ -17,59 +17,74 @@ use serde::{Deserialize, Serialize};
 use std::{
     collections::VecDeque,
     io,
-    net::{SocketAddr, TcpListener},
+    net::{IpAddr, SocketAddr, TcpListener},
     os::fd::OwnedFd,
     path::PathBuf,
     sync::Arc,
     time::Duration,
 };
-use tokio::{runtime, sync::watch, task::JoinHandle, time::timeout};
+use tokio::{runtime::Runtime, sync::watch, task::JoinHandle, time::timeout};
 
-/// Beyond this many connections the oldest gives way, so that idlers cannot shut anyone out.
-const CONNECTIONS: usize = 256;
+/// With more connections than this, the oldest is closed. So idle clients cannot block others.
+const MAX_CONNECTIONS: usize = 256;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const HEADER_BYTES: usize = 32 << 10;
 const HTTP_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long an exiting process waits for the requests that it has begun.
-const LAST_REQUESTS: Duration = Duration::from_millis(500);
+const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 
-pub struct Listeners {
-    /// The admin address, with what it was configured as.
-    http: Option<(SocketAddr, TcpListener)>,
-    socket: Arc<ControlSocket>,
-    /// A predecessor's control socket, if the config has moved it.
-    abandoned: Option<ControlSocket>,
-    accepting: watch::Sender<bool>,
+/// Makes the routers that answer requests. The daemon owns the sockets, but not the API on them.
+pub struct AdminRoutes {
+    pub control: fn(&Arc<Handle>) -> Router,
+    /// It is given the address that the listener is bound to.
+    pub read_only: fn(&Arc<Handle>, IpAddr) -> Router,
 }
 
-/// The listeners as configured, for a successor to compare with its own config.
+pub struct AdminServer {
+    /// The configured admin address, and its listener.
+    http: Option<(SocketAddr, TcpListener)>,
+    socket: Arc<ControlSocket>,
+    /// The old process's control socket, if an upgrade changes the socket's path.
+    abandoned: Option<ControlSocket>,
+    accepting: watch::Sender<bool>,
+    runtime: Runtime,
+}
+
+/// The sockets' configured addresses, which the new process of an upgrade compares with its config.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct SavedListeners {
+pub struct SavedAdminSockets {
     http: Option<SocketAddr>,
     path: PathBuf,
-    /// If a predecessor leaves this out, the file that is at `path` is taken to be its own.
+    /// Earlier releases do not send this. The file at `path` is then assumed to be the socket's.
     file: Option<FileId>,
 }
 
-/// A predecessor's listeners, each with what it was configured as.
+/// The old process's sockets in an upgrade, each with its configured address.
 #[derive(Default)]
-pub struct Inherited {
+pub struct InheritedSockets {
     socket: Option<ControlSocket>,
     http: Option<(SocketAddr, OwnedFd)>,
 }
 
-impl Inherited {
-    /// Takes what [`Listeners::save`] gave.
-    pub fn new(SavedListeners { http, path, file }: SavedListeners, sockets: Vec<OwnedFd>) -> Self {
+impl InheritedSockets {
+    /// Takes what [`AdminServer::save`] gave.
+    pub fn new(
+        SavedAdminSockets { http, path, file }: SavedAdminSockets,
+        sockets: Vec<OwnedFd>,
+    ) -> Self {
         let (mut sockets, file) = (sockets.into_iter(), file.or_else(|| FileId::at(&path)));
         let socket = sockets.next().map(|socket| ControlSocket::inherit(path, socket, file));
         Self { socket, http: http.zip(sockets.next()) }
     }
 }
 
-impl Listeners {
+impl AdminServer {
     /// Binds whatever is not `inherited`.
-    pub fn bind(config: &AdminSettings, mut inherited: Inherited) -> anyhow::Result<Self> {
+    pub fn bind(
+        config: &AdminSettings,
+        mut inherited: InheritedSockets,
+        runtime: Runtime,
+    ) -> anyhow::Result<Self> {
         let path = &config.socket;
         let kept = inherited.socket.take_if(|old| old.path == *path);
         let socket = kept.map_or_else(|| ControlSocket::bind(path), Ok).with_context(|| {
@@ -78,11 +93,12 @@ impl Listeners {
                 path.display()
             )
         })?;
-        let mut listeners = Self {
+        let mut server = Self {
             http: None,
             socket: Arc::new(socket),
             abandoned: inherited.socket,
             accepting: watch::Sender::new(true),
+            runtime,
         };
         if let Some(address) = config.http {
             let kept = inherited.http.filter(|(old, _)| *old == address);
@@ -91,34 +107,35 @@ impl Listeners {
                 format!("cannot listen on the admin address {address} (see --http, or `http` under [admin])")
             })?;
             http.set_nonblocking(true)?;
-            listeners.http = Some((address, http));
+            server.http = Some((address, http));
         }
-        Ok(listeners)
+        Ok(server)
     }
 
     pub fn http_address(&self) -> Option<SocketAddr> {
         self.http.as_ref()?.1.local_addr().ok()
     }
 
-    /// Answers requests on `runtime`.
-    pub fn serve(&mut self, runtime: &runtime::Handle, daemon: &Arc<Handle>) -> io::Result<()> {
+    /// Starts answering requests.
+    pub fn serve(&mut self, routes: AdminRoutes, daemon: &Arc<Handle>) -> io::Result<()> {
+        let runtime = &self.runtime;
         let _context = runtime.enter();
         self.socket.set_owns_file(true);
         self.abandoned.take().inspect(|dropped| dropped.set_owns_file(true));
-        let socket = Acceptor::new(self.socket.clone())?;
+        let socket = ControlAcceptor::new(self.socket.clone())?;
         let accepting = || self.accepting.subscribe();
-        runtime.spawn(accept(socket, routes::control(daemon), SOCKET_TIMEOUT, accepting()));
+        runtime.spawn(accept(socket, (routes.control)(daemon), SOCKET_TIMEOUT, accepting()));
         if let Some((address, http)) = &self.http {
             let http = tokio::net::TcpListener::from_std(http.try_clone()?)?;
-            let routes = routes::read_only(daemon, address.ip());
+            let routes = (routes.read_only)(daemon, address.ip());
             runtime.spawn(accept(http, routes, HTTP_TIMEOUT, accepting()));
         }
         Ok(())
     }
 
-    pub fn save(&self) -> io::Result<(SavedListeners, Vec<OwnedFd>)> {
+    pub fn save(&self) -> io::Result<(SavedAdminSockets, Vec<OwnedFd>)> {
         let (socket, file) = self.socket.save()?;
-        let mut saved = SavedListeners { http: None, path: self.socket.path.clone(), file };
+        let mut saved = SavedAdminSockets { http: None, path: self.socket.path.clone(), file };
         let mut sockets = vec![socket];
         if let Some((address, http)) = &self.http {
             saved.http = Some(*address);
@@ -128,19 +145,21 @@ impl Listeners {
     }
 
     /// Leaves new requests, and the socket's file, to a successor.
-    pub fn let_go(&mut self) {
+    pub fn leave_to_successor(&mut self) {
         self.socket.set_owns_file(false);
         self.accepting.send_replace(false);
     }
 
     /// Takes no more requests, and waits briefly for those under way.
-    pub async fn finish(&self) {
+    pub fn shut_down(self) {
         self.accepting.send_replace(false);
-        drop(timeout(LAST_REQUESTS, self.accepting.closed()).await);
+        drop(self.runtime.block_on(async { timeout(EXIT_TIMEOUT, self.accepting.closed()).await }));
+        // The runtime's tasks hold the daemon's handle, and the data planes end when that is dropped.
+        self.runtime.shutdown_timeout(Duration::from_secs(1));
     }
 }
 
-/// Serves one request on each connection, within `limit`. Holds `accepting` until all are done.
+/// Serves one request on each connection, within `limit`. It drops `accepting` when all are done.
 async fn accept(
     mut listener: impl axum::serve::Listener,
     router: Router,
@@ -155,7 +174,7 @@ async fn accept(
             accepted = listener.accept() => accepted,
         };
         open.retain(|task| !task.is_finished());
-        if open.len() >= CONNECTIONS {
+        if open.len() >= MAX_CONNECTIONS {
             open.pop_front().inspect(JoinHandle::abort);
         }
         let connection = http1::Builder::new()

@@ -23,8 +23,8 @@ use std::{
 };
 use tokio::{task::block_in_place, time};
 
-/// How often the file is looked for.
-const REVIEW: Duration = Duration::from_millis(500);
+/// How often to check that the file is still there.
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Tells a socket's file from a later one at the same path. The kernel does not use an inode again
 /// while a socket is bound to it.
@@ -87,25 +87,26 @@ impl Drop for ControlSocket {
 }
 
 /// Accepts on the control socket, and binds it again whenever its file has gone.
-pub struct Acceptor {
+pub struct ControlAcceptor {
     socket: Arc<ControlSocket>,
     listener: tokio::net::UnixListener,
-    review: time::Interval,
-    /// The file that was at the path at the last review.
+    checks: time::Interval,
+    /// The file that was at the path at the last check.
     seen: Option<FileId>,
     has_warned: bool,
 }
 
-impl Acceptor {
+impl ControlAcceptor {
     pub fn new(socket: Arc<ControlSocket>) -> io::Result<Self> {
-        let mut review = time::interval(REVIEW);
-        review.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
-        Ok(Self { listener: socket.listener()?, socket, review, seen: None, has_warned: false })
+        let mut checks = time::interval(CHECK_INTERVAL);
+        checks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+        Ok(Self { listener: socket.listener()?, socket, checks, seen: None, has_warned: false })
     }
 
-    fn review(&mut self) {
+    fn check_file(&mut self) {
         let found = FileId::at(&self.socket.path);
-        // A balancer that has only just made its file does not answer yet, like one that has died.
+        // A new file is left alone until the next check. It may belong to a balancer that is starting
+        // and does not answer yet, which looks the same as one that has died.
         let is_new = std::mem::replace(&mut self.seen, found) != found && found.is_some();
         if is_new || self.socket.is_ours(found) || !self.socket.owns_file.load(Relaxed) {
             return;
@@ -113,7 +114,9 @@ impl Acceptor {
         let outcome = self.bind_again();
         let path = self.socket.path.display();
         match &outcome {
-            Ok(()) => tracing::warn!("the control socket {path} was gone, and is back"),
+            Ok(()) => {
+                tracing::warn!("the control socket {path} was missing, and has been made again")
+            }
             Err(_) if self.has_warned => {}
             Err(error) => tracing::warn!("cannot restore the control socket {path}: {error:#}"),
         }
@@ -128,7 +131,7 @@ impl Acceptor {
     }
 }
 
-impl axum::serve::Listener for Acceptor {
+impl axum::serve::Listener for ControlAcceptor {
     type Io = tokio::net::UnixStream;
     type Addr = tokio::net::unix::SocketAddr;
 
@@ -136,7 +139,7 @@ impl axum::serve::Listener for Acceptor {
         loop {
             tokio::select! {
                 accepted = axum::serve::Listener::accept(&mut self.listener) => return accepted,
-                _ = self.review.tick() => block_in_place(|| self.review()),
+                _ = self.checks.tick() => block_in_place(|| self.check_file()),
             }
         }
     }
@@ -159,7 +162,7 @@ fn bind(path: &Path) -> anyhow::Result<UnixListener> {
         ensure!(ours && found.mode() & 0o002 == 0, "others can write to {}", folder.display());
     }
     if let Ok(found) = fs::symlink_metadata(path) {
-        ensure!(found.file_type().is_socket(), "a file that is no socket is in the way");
+        ensure!(found.file_type().is_socket(), "a file that is not a socket is in the way");
         match open()?.connect(&address) {
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => fs::remove_file(path)?,
             // That error means a listener with a full queue.
