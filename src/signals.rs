@@ -4,12 +4,12 @@ use nix::sys::signal::{SigSet, Signal::*};
 use std::io;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Blocks the signals that would end or pause the process by default, and that people and tools
-/// send out of habit or the kernel sends because of a log. Threads inherit this, so it comes
-/// before the first one starts. Rust ignores SIGPIPE already.
-pub fn block_strays() -> io::Result<()> {
-    let strays = [SIGHUP, SIGUSR1, SIGUSR2, SIGALRM, SIGIO, SIGPWR, SIGXFSZ, SIGTTOU];
-    Ok(SigSet::from_iter(strays).thread_block()?)
+/// Blocks signals that would end or pause the process by accident. Tools such as logrotate send
+/// some of them, and the kernel sends others when a log cannot be written. Threads inherit the
+/// block, so call this before starting any. Rust already ignores SIGPIPE.
+pub fn block_unwanted() -> io::Result<()> {
+    let signals = [SIGHUP, SIGUSR1, SIGUSR2, SIGALRM, SIGIO, SIGPWR, SIGXFSZ, SIGTTOU];
+    Ok(SigSet::from_iter(signals).thread_block()?)
 }
 
 /// Catches SIGHUP, including one that came while it was blocked.
@@ -20,10 +20,10 @@ pub fn hangups() -> io::Result<Signal> {
 }
 
 /// The signals that ask for a stop. SIGQUIT is among them since it stops nginx gracefully.
-pub struct Stops([Signal; 3]);
+pub struct StopSignals([Signal; 3]);
 
-impl Stops {
-    /// From here on, these signals wait for [`Self::next`] and no longer end the process.
+impl StopSignals {
+    /// From now on these signals do not end the process. They wait for [`Self::next`].
     pub fn catch() -> io::Result<Self> {
         let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::quit()];
         let [interrupt, terminate, quit] = kinds.map(signal);

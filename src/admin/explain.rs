@@ -1,4 +1,4 @@
-//! Where one client's flow goes, and why.
+//! Explains where one client's flow goes, and why.
 
 use super::status::{backend_state, find_service};
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
     snapshot::ServiceSnapshot,
 };
 use anyhow::{Context, bail, ensure};
-use maglev_api::{Candidate, ExplainQuery, Explanation};
+use maglev_api::{ExplainQuery, ExplainedBackend, Explanation};
 use std::net::SocketAddr;
 
 /// How many of the backends after the chosen one are named.
@@ -29,7 +29,7 @@ pub fn explain(daemon: &Handle, query: &ExplainQuery) -> anyhow::Result<Explanat
     }
     let candidate = |index: usize| {
         let backend = &service.backends[index];
-        Candidate {
+        ExplainedBackend {
             name: backend.name.clone(),
             address: backend.address,
             state: backend_state(backend),

@@ -38,14 +38,14 @@ use std::{net::IpAddr, sync::Arc};
 use tokio::task::spawn_blocking;
 
 #[derive(Clone)]
-struct Api {
+struct RouteState {
     daemon: Arc<Handle>,
     reports: Arc<Reports>,
 }
 
 /// The routes of an admin address that is bound to `address`.
 pub fn read_only(daemon: &Arc<Handle>, address: IpAddr) -> Router {
-    let routes = finish(reading(), daemon);
+    let routes = finish(read_only_routes(), daemon);
     if address.to_canonical().is_loopback() {
         return routes.layer(map_request(refuse_foreign_host));
     }
@@ -53,7 +53,7 @@ pub fn read_only(daemon: &Arc<Handle>, address: IpAddr) -> Router {
 }
 
 pub fn control(daemon: &Arc<Handle>) -> Router {
-    let routes = reading()
+    let routes = read_only_routes()
         .route("/v1/flows", get(flows))
         .route("/v1/reload", post(reload))
         .route("/v1/upgrade", post(upgrade))
@@ -62,11 +62,11 @@ pub fn control(daemon: &Arc<Handle>) -> Router {
         .route("/v1/plan", post(plan))
         .route("/v1/backend", post(backend))
         .layer(DefaultBodyLimit::max(limits::REQUEST_BYTES))
-        .layer(map_request(refuse_body_without_room));
+        .layer(map_request(refuse_body_too_large_for_memory));
     finish(routes, daemon)
 }
 
-fn reading() -> Router<Api> {
+fn read_only_routes() -> Router<RouteState> {
     dashboard::files()
         .route("/healthz", get(healthz))
         .route("/readyz", get(readyz))
@@ -77,17 +77,17 @@ fn reading() -> Router<Api> {
         .route("/v1/owners", get(owners))
 }
 
-fn finish(routes: Router<Api>, daemon: &Arc<Handle>) -> Router {
-    let refuse = |code, text: &'static str| async move || Refusal(code, text.into());
+fn finish(routes: Router<RouteState>, daemon: &Arc<Handle>) -> Router {
+    let refuse = |code, text: &'static str| async move || ErrorReply(code, text.into());
     routes
         .fallback(refuse(StatusCode::NOT_FOUND, "no such path on this listener"))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED, "wrong method"))
-        .with_state(Api { daemon: daemon.clone(), reports: Arc::default() })
+        .with_state(RouteState { daemon: daemon.clone(), reports: Arc::default() })
 }
 
 /// A web page can point its own DNS name at loopback, and then read the replies as its own. Its
 /// requests still carry that name, which is how they differ from a local client's.
-async fn refuse_foreign_host(request: Request) -> Result<Request, Refusal> {
+async fn refuse_foreign_host(request: Request) -> Result<Request, ErrorReply> {
     let is_local = |host: Authority| {
         let name = host.host().trim_end_matches('.').to_ascii_lowercase();
         name.rsplit('.').next() == Some("localhost") || unbracket(&name).parse::<IpAddr>().is_ok()
@@ -97,11 +97,11 @@ async fn refuse_foreign_host(request: Request) -> Result<Request, Refusal> {
         return Ok(request);
     }
     let why = "on loopback, the Host header must be localhost or an IP address";
-    Err(Refusal(StatusCode::FORBIDDEN, why.into()))
+    Err(ErrorReply(StatusCode::FORBIDDEN, why.into()))
 }
 
 /// A body is in memory up to three times while it is read and decoded.
-async fn refuse_body_without_room(request: Request) -> Result<Request, Refusal> {
+async fn refuse_body_too_large_for_memory(request: Request) -> Result<Request, ErrorReply> {
     let size = request.body().size_hint().upper().unwrap_or(u64::MAX);
     footprint::ensure_fits(
         "the request",
@@ -111,7 +111,7 @@ async fn refuse_body_without_room(request: Request) -> Result<Request, Refusal> 
     Ok(request)
 }
 
-async fn healthz(State(api): State<Api>) -> (StatusCode, &'static str) {
+async fn healthz(State(api): State<RouteState>) -> (StatusCode, &'static str) {
     match &*api.daemon.view() {
         view if view.ready => (StatusCode::OK, "ok\n"),
         view if view.stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
@@ -119,38 +119,38 @@ async fn healthz(State(api): State<Api>) -> (StatusCode, &'static str) {
     }
 }
 
-async fn readyz(State(api): State<Api>) -> (StatusCode, String) {
+async fn readyz(State(api): State<RouteState>) -> (StatusCode, String) {
     match api.daemon.view().why_not_ready() {
         None => (StatusCode::OK, "ready\n".into()),
         Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason + "\n"),
     }
 }
 
-async fn scrape(State(api): State<Api>) -> Result<Response, Refusal> {
+async fn scrape(State(api): State<RouteState>) -> Result<Response, ErrorReply> {
     let render = |daemon: &Handle| Ok(metrics::render(&status::status(daemon, None)?).into());
     api.report("text/plain; version=0.0.4; charset=utf-8", render).await
 }
 
 async fn status(
-    State(api): State<Api>,
+    State(api): State<RouteState>,
     query: Result<Query<ServiceQuery>, QueryRejection>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ErrorReply> {
     let Query(ServiceQuery { service }) = query?;
     api.json(move |daemon| status::status(daemon, service.as_deref())).await
 }
 
 async fn overview(
-    State(api): State<Api>,
+    State(api): State<RouteState>,
     query: Result<Query<ServiceQuery>, QueryRejection>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ErrorReply> {
     let Query(ServiceQuery { service }) = query?;
     api.json(move |daemon| Overview::gather(daemon, service.as_deref())).await
 }
 
 async fn flows(
-    State(api): State<Api>,
+    State(api): State<RouteState>,
     query: Result<Query<ServiceQuery>, QueryRejection>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ErrorReply> {
     let Query(ServiceQuery { service }) = query?;
     api.json(move |daemon| {
         let snapshot = &daemon.view().snapshot;
@@ -166,59 +166,59 @@ async fn flows(
 }
 
 async fn explain(
-    State(api): State<Api>,
+    State(api): State<RouteState>,
     query: Result<Query<ExplainQuery>, QueryRejection>,
-) -> Result<Json<Explanation>, Refusal> {
+) -> Result<Json<Explanation>, ErrorReply> {
     let query = query?.0;
     let explain = move || explain::explain(&api.daemon, &query);
     Ok(Json(spawn_blocking(explain).await.map_err(anyhow::Error::from)??))
 }
 
 async fn owners(
-    State(api): State<Api>,
+    State(api): State<RouteState>,
     query: Result<Query<ServiceQuery>, QueryRejection>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ErrorReply> {
     let name = query?.0.service.context("name a service, as in ?service=web")?;
     api.report("application/json", move |daemon| {
         let view = daemon.view();
         let owners = daemon.packet_path().owners(&find_service(&view.snapshot, &name)?.config);
         let owners = owners.context("the service has no second chance, or is still starting")?;
-        Ok(serde_json::to_vec(&peers::Reply::from(owners))?)
+        Ok(serde_json::to_vec(&peers::OwnersReply::from(owners))?)
     })
     .await
 }
 
 async fn set_withdrawn(
-    State(api): State<Api>,
+    State(api): State<RouteState>,
     withdrawn: bool,
-) -> Result<Json<Announcements>, Refusal> {
+) -> Result<Json<Announcements>, ErrorReply> {
     api.daemon.set_withdrawn(withdrawn).await?;
     Ok(Json(api.daemon.view().announcements.clone().unwrap_or_default()))
 }
 
-async fn reload(State(api): State<Api>) -> Result<Json<Reloaded>, Refusal> {
+async fn reload(State(api): State<RouteState>) -> Result<Json<Reloaded>, ErrorReply> {
     api.daemon.reload().await?;
     Ok(Json(status::reloaded(&api.daemon.view())))
 }
 
-async fn upgrade(State(api): State<Api>) -> Result<Json<Upgraded>, Refusal> {
+async fn upgrade(State(api): State<RouteState>) -> Result<Json<Upgraded>, ErrorReply> {
     let ProcessInfo { pid, version } = api.daemon.upgrade().await?;
     Ok(Json(Upgraded { pid, version }))
 }
 
 async fn plan(
-    State(api): State<Api>,
+    State(api): State<RouteState>,
     body: Result<Bytes, BytesRejection>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ErrorReply> {
     let PlanRequest { path, text } = json(body)?;
     let plan = api.daemon.plan(ConfigText { path, text }).await?;
     api.json(|_| Ok(plan)).await
 }
 
 async fn backend(
-    State(api): State<Api>,
+    State(api): State<RouteState>,
     body: Result<Bytes, BytesRejection>,
-) -> Result<Json<BackendChanged>, Refusal> {
+) -> Result<Json<BackendChanged>, ErrorReply> {
     let mut command: BackendCommand = json(body)?;
     for name in [&mut command.service, &mut command.backend] {
         *name = normal(name).to_string();
@@ -229,17 +229,17 @@ async fn backend(
 }
 
 /// Takes any content type, since `curl -d` does not say that it sends JSON.
-fn json<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, Refusal> {
-    let body = body.map_err(|error| Refusal(error.status(), error.body_text()))?;
+fn json<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, ErrorReply> {
+    let body = body.map_err(|error| ErrorReply(error.status(), error.body_text()))?;
     serde_json::from_slice(&body)
-        .map_err(|error| Refusal(StatusCode::BAD_REQUEST, error.to_string()))
+        .map_err(|error| ErrorReply(StatusCode::BAD_REQUEST, error.to_string()))
 }
 
-impl Api {
+impl RouteState {
     async fn json<T: Serialize>(
         self,
         gather: impl FnOnce(&Handle) -> anyhow::Result<T> + Send + 'static,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, ErrorReply> {
         self.report("application/json", |daemon| Ok(serde_json::to_vec(&gather(daemon)?)?)).await
     }
 
@@ -247,27 +247,27 @@ impl Api {
         self,
         content_type: &'static str,
         render: impl FnOnce(&Handle) -> anyhow::Result<Vec<u8>> + Send + 'static,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, ErrorReply> {
         let report = self.reports.render(move || render(&self.daemon)).await?;
         Ok(([(header::CONTENT_TYPE, content_type)], Body::new(report)).into_response())
     }
 }
 
-struct Refusal(StatusCode, String);
+struct ErrorReply(StatusCode, String);
 
-impl From<anyhow::Error> for Refusal {
+impl From<anyhow::Error> for ErrorReply {
     fn from(error: anyhow::Error) -> Self {
         Self(StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}"))
     }
 }
 
-impl From<QueryRejection> for Refusal {
+impl From<QueryRejection> for ErrorReply {
     fn from(error: QueryRejection) -> Self {
         Self(error.status(), error.body_text())
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ErrorReply {
     fn into_response(self) -> Response {
         (self.0, Json(ErrorBody { error: self.1 })).into_response()
     }

@@ -3,7 +3,7 @@
 use crate::{
     kernel::agent::{Agent, Settings},
     log,
-    signals::{self, Stops},
+    signals::{self, StopSignals},
 };
 use std::time::Duration;
 
@@ -18,18 +18,18 @@ pub struct Args {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    signals::block_strays()?;
+    signals::block_unwanted()?;
     log::start()?;
-    let mut stops = Stops::catch()?;
+    let mut stops = StopSignals::catch()?;
     let mut agent = Agent::start(args.settings)?;
     tracing::info!("ready");
     drop(sd_notify::notify(&[sd_notify::NotifyState::Ready]));
-    let mut pause = tokio::time::interval(Duration::from_millis(200));
-    let mut review = tokio::time::interval(Duration::from_secs(2));
+    let mut host_checks = tokio::time::interval(Duration::from_millis(200));
+    let mut refusal_checks = tokio::time::interval(Duration::from_secs(2));
     loop {
         tokio::select! {
-            _ = pause.tick() => {}
-            _ = review.tick() => if let Some(next) = agent.take_refused()? {
+            _ = host_checks.tick() => {}
+            _ = refusal_checks.tick() => if let Some(next) = agent.take_refused()? {
                 tracing::warn!("a flow was not passed on to {next}: add the backends' networks to --allow");
             },
             () = stops.next() => break,

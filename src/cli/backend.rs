@@ -46,7 +46,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let status = balancer.status(Some(&service))?;
         status.services.into_iter().next().context("the service is gone")
     };
-    let (mut subject, mut awaited, mut has_left) = (backend.clone(), Vec::new(), false);
+    let (mut backend_name, mut addresses, mut is_already_removed) =
+        (backend.clone(), Vec::new(), false);
     if args.wait {
         ensure!(
             matches!(action, Action::Drain | Action::Remove),
@@ -57,29 +58,30 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             before.counts_flows,
             "service {service:?} does not count flows, so --wait could not know when they end"
         );
-        // A backend's flows may be at an address that it has since left.
+        // A backend whose address has changed may still have flows at the old address.
         let named = || before.backends.iter().filter(|listed| is_called(listed, &backend));
-        awaited.extend(named().map(|listed| listed.address));
-        has_left =
-            !awaited.is_empty() && named().all(|listed| listed.state == BackendState::Removed);
+        addresses.extend(named().map(|listed| listed.address));
+        is_already_removed =
+            !addresses.is_empty() && named().all(|listed| listed.state == BackendState::Removed);
     }
-    let mut said = Ok(());
-    if !has_left {
+    let mut printed = Ok(());
+    if !is_already_removed {
         let command =
             BackendCommand { action, service: service.clone(), backend, weight, name, backup };
         let changed = balancer.command(&command)?;
-        subject = changed.backend.to_string();
+        backend_name = changed.backend.to_string();
         let outcome = action.outcome(changed.change.as_ref());
-        // A closed pipe must not cut the wait short, and pass for its success.
-        said = writeln!(io::stdout(), "{} {}: {outcome}", plain(&service), plain(&subject));
+        // A write error is returned only after the wait. A closed pipe counts as success, so returning
+        // it now would tell a script that the drain is over.
+        printed = writeln!(io::stdout(), "{} {}: {outcome}", plain(&service), plain(&backend_name));
         warn(&command, &changed, status);
-        awaited.extend(changed.addresses);
+        addresses.extend(changed.addresses);
     }
     if args.wait {
-        wait_for_flows(&awaited, args.timeout, status)?;
-        writeln!(io::stdout(), "{} {}: no flows are left", plain(&service), plain(&subject))?;
+        wait_for_flows(&addresses, args.timeout, status)?;
+        writeln!(io::stdout(), "{} {}: no flows are left", plain(&service), plain(&backend_name))?;
     }
-    Ok(said?)
+    Ok(printed?)
 }
 
 fn is_called(backend: &BackendStatus, text: &str) -> bool {
@@ -88,7 +90,7 @@ fn is_called(backend: &BackendStatus, text: &str) -> bool {
         || text.parse() == Ok(backend.address.ip())
 }
 
-/// Says so if the command leaves something without the traffic that it was meant to have.
+/// Warns if the backend, or the whole service, takes no new flows after the command.
 fn warn(
     command: &BackendCommand,
     changed: &BackendChanged,

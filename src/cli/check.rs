@@ -59,14 +59,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(writeln!(out, "this host can run it")?)
 }
 
-/// One missing route is a problem for every backend behind it, so the list has an end.
+/// One missing route is a problem for every backend behind it, so the list is limited.
 fn list(out: &mut impl Write, kind: &str, findings: &[String]) -> io::Result<()> {
     let (shown, rest) = findings.split_at(findings.len().min(SHOWN));
     shown.iter().try_for_each(|finding| writeln!(out, "{kind}: {finding}"))?;
     if rest.is_empty() { Ok(()) } else { writeln!(out, "and {} more", rest.len()) }
 }
 
-/// What stands in the way on this host, each with its mend.
+/// The problems that would stop this host from running the config, each with its fix.
 fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
     let mut problems = Vec::new();
     for service in &config.services {
@@ -95,14 +95,14 @@ fn host_problems(config: &Config) -> anyhow::Result<Vec<String>> {
     }
     problems.extend(path_problems(config));
     match StateDir::new(&config.admin.state_dir).overrides() {
-        Ok(overrides) => problems.extend(roster_problems(config, overrides, answers)),
+        Ok(overrides) => problems.extend(backend_problems(config, overrides, answers)),
         Err(error) => problems.push(format!("{error:#}")),
     }
     Ok(problems)
 }
 
 /// Overrides that do not fit, and backends that are this balancer's own listeners.
-fn roster_problems(
+fn backend_problems(
     config: &Config,
     overrides: Overrides,
     answers: Vec<SourceUpdate>,
@@ -120,7 +120,8 @@ fn roster_problems(
     control.loop_warnings().collect()
 }
 
-/// The places that the balancer writes to. It makes any folder but the access log's.
+/// Checks the places that the balancer writes to. It creates missing folders, except for the access
+/// log's.
 fn path_problems(config: &Config) -> Vec<String> {
     let AdminSettings { socket, state_dir, .. } = &config.admin;
     let log = config.proxy.access_log.as_deref().filter(|&path| path != "-");
@@ -132,12 +133,12 @@ fn path_problems(config: &Config) -> Vec<String> {
     let problem = |(key, path, levels): (_, Option<&Path>, _)| {
         let nearest = path?.ancestors().take(levels).find(|place| place.exists());
         let error = access(nearest.unwrap_or(path?), Access::WRITE_OK).err()?;
-        Some(format!("cannot write to {}: {error}: mend that, or `{key}`", path?.display()))
+        Some(format!("cannot write to {}: {error}: fix that, or change `{key}`", path?.display()))
     };
     places.into_iter().filter_map(problem).collect()
 }
 
-/// A port in use is no problem, since the balancer itself may be what is using it.
+/// A port in use is not a problem, since the balancer itself may be what is using it.
 fn listener_problem(listen: SocketAddr, free_bind: bool) -> Option<String> {
     // A TCP socket that never listens takes no traffic from anyone.
     let bind = || {
@@ -146,12 +147,12 @@ fn listener_problem(listen: SocketAddr, free_bind: bool) -> Option<String> {
         socket.bind(&listen.into())
     };
     let error = bind().err()?;
-    let mend = match error.kind() {
+    let fix = match error.kind() {
         ErrorKind::AddrInUse => return None,
         ErrorKind::AddrNotAvailable if free_bind => return None,
         ErrorKind::AddrNotAvailable => "add the address to this host, or set free_bind = true",
         ErrorKind::PermissionDenied => "run as root, or grant CAP_NET_BIND_SERVICE",
         _ => "choose another address",
     };
-    Some(format!("cannot listen on {listen}: {error}: {mend}"))
+    Some(format!("cannot listen on {listen}: {error}: {fix}"))
 }

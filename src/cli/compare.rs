@@ -2,10 +2,10 @@
 
 use super::{
     output::{self, count, percent, plain},
-    pool::{Member, warn_of_idle_settings},
+    pool::{WeightedBackend, warn_of_unused_settings},
 };
 use crate::{
-    compare::{self, Conditions, Events, Family, Outcome, Report, Row},
+    compare::{self, AlgorithmName, AlgorithmResult, Comparison, Conditions, Figures, PerChange},
     config::{Config, ServiceConfig},
 };
 use anyhow::{Context, bail, ensure};
@@ -30,7 +30,7 @@ pub struct Args {
     backends: u16,
     /// Compare on these backends instead; repeat for each
     #[arg(long = "backend", value_name = "NAME[=WEIGHT]", num_args = 1.., group = "pool")]
-    members: Vec<Member>,
+    members: Vec<WeightedBackend>,
     /// Compare on a service's backends, table size and points instead
     #[arg(short, long, value_name = "FILE", group = "pool")]
     config: Option<PathBuf>,
@@ -42,7 +42,7 @@ pub struct Args {
     target: Option<String>,
     /// Only these algorithms
     #[arg(long, value_name = "A,...", value_delimiter = ',', ignore_case = true)]
-    algorithm: Vec<Family>,
+    algorithm: Vec<AlgorithmName>,
     /// Judge the algorithms as services use them: through a table, slot by slot
     #[arg(long)]
     as_table: bool,
@@ -147,7 +147,7 @@ fn find_service(path: &Path, name: Option<&str>) -> anyhow::Result<Arc<ServiceCo
 }
 
 impl Args {
-    /// The backends that take keys in the ordinary course.
+    /// The backends that normally take keys.
     fn pool(&self, service: Option<&ServiceConfig>) -> anyhow::Result<Backends> {
         let mut members = self.members.clone();
         if let Some(service) = service {
@@ -157,15 +157,16 @@ impl Args {
                         "{host} stands for however many addresses DNS gives: use --backends N, or list them with --backend"
                     );
                 }
-                members.push(Member { name: backend.name.to_string(), weight: backend.weight });
+                members.push(WeightedBackend {
+                    name: backend.name.to_string(),
+                    weight: backend.weight,
+                });
             }
         } else if members.is_empty() {
-            members.extend(
-                (1..=self.backends).map(|n| Member {
-                    name: format!("10.0.{}.{}:443", n / 256, n % 256),
-                    weight: 1,
-                }),
-            );
+            members.extend((1..=self.backends).map(|n| WeightedBackend {
+                name: format!("10.0.{}.{}:443", n / 256, n % 256),
+                weight: 1,
+            }));
         }
         Ok(Backends::weighted(
             members.into_iter().filter(|m| m.weight > 0).map(|m| (m.name, m.weight)),
@@ -177,27 +178,27 @@ impl Args {
         &self,
         service: Option<&ServiceConfig>,
         backends: usize,
-    ) -> anyhow::Result<Vec<(Family, Algorithm)>> {
+    ) -> anyhow::Result<Vec<(AlgorithmName, Algorithm)>> {
         let sweeps = |setting| self.sweep == Some(setting);
         let mut families = self.algorithm.clone();
         if families.is_empty() {
-            families.extend(Family::value_variants().iter().filter(|family| {
-                (!self.as_table || family.serves())
+            families.extend(AlgorithmName::value_variants().iter().filter(|family| {
+                (!self.as_table || family.is_for_services())
                     && (!sweeps(Sweep::Points) || family.has_points())
                     && (!sweeps(Sweep::TableSize) || family.has_slots(self.as_table))
             }));
         }
         let sets_slots = !self.table_size.is_empty() || sweeps(Sweep::TableSize);
         let sets_points = !self.points.is_empty() || sweeps(Sweep::Points);
-        warn_of_idle_settings(&families, self.as_table, sets_slots, sets_points);
+        warn_of_unused_settings(&families, self.as_table, sets_slots, sets_points);
 
         let prime = |each: u64| TableSize::at_least(each * backends as u64).map(TableSize::get);
         let swept_sizes: Vec<u32> = SWEPT_SLOTS_A_BACKEND.into_iter().filter_map(prime).collect();
         let mut algorithms = Vec::new();
         for family in families {
-            let service = service.filter(|_| family.serves());
+            let service = service.filter(|_| family.is_for_services());
             let swept_points: &[u32] =
-                if family == Family::Allocated { &SWEPT_TOKENS } else { &SWEPT_POINTS };
+                if family == AlgorithmName::Allocated { &SWEPT_TOKENS } else { &SWEPT_POINTS };
             let sizes = values(
                 &self.table_size,
                 sweeps(Sweep::TableSize).then_some(&swept_sizes),
@@ -231,7 +232,7 @@ fn values(given: &[u32], swept: Option<&[u32]>, configured: Option<u32>) -> Vec<
     }
 }
 
-fn write_report(out: &mut impl Write, report: &Report) -> io::Result<()> {
+fn write_report(out: &mut impl Write, report: &Comparison) -> io::Result<()> {
     let Conditions { target, as_table, keys, replicas, hit_ratio, capacity } = &report.conditions;
     let (backends, target) = (report.backends, plain(target));
     writeln!(
@@ -244,12 +245,12 @@ fn write_report(out: &mut impl Write, report: &Report) -> io::Result<()> {
 
     writeln!(out, "\nKeys moved, balance and cost")?;
     writeln!(out, "ALGORITHM\tADD\tREMOVE\tFAIL\tREWEIGHT\tBUSIEST÷FAIR\tLOOKUP\tBUILD\tMEMORY")?;
-    let movement = |outcome: &Outcome| {
-        let Events { add, remove, fail, reweight } = outcome.moved;
+    let movement = |outcome: &Figures| {
+        let PerChange { add, remove, fail, reweight } = outcome.moved;
         format!("{}\t{:.3}", cells([add, remove, fail, reweight], percent), outcome.busiest)
     };
     writeln!(out, "ideal\t{}\t-\t-\t-", movement(&report.ideal))?;
-    for row @ Row { outcome, cost, .. } in &report.algorithms {
+    for row @ AlgorithmResult { outcome, cost, .. } in &report.algorithms {
         let memory = HumanBytes(cost.memory_bytes as u64);
         write!(out, "{}\t{}\t", label(row), movement(outcome))?;
         writeln!(out, "{:.1} ns\t{:.1} µs\t{memory}", cost.lookup_ns, cost.build_ms * 1e3)?;
@@ -265,8 +266,8 @@ fn write_report(out: &mut impl Write, report: &Report) -> io::Result<()> {
         "backends lost after one failure, if each can carry {capacity} × its fair share"
     )?;
     writeln!(out, "ALGORITHM\tMISSES: ADD\tREMOVE\tCOPIED: ADD\tREMOVE\tBUSIEST÷FAIR\tCASCADE")?;
-    let consequences = |outcome: &Outcome| {
-        let Outcome { miss_multiplier: misses, copied, busiest_with_replicas, .. } = outcome;
+    let consequences = |outcome: &Figures| {
+        let Figures { miss_multiplier: misses, copied, busiest_with_replicas, .. } = outcome;
         let misses = cells([misses.add, misses.remove], |times| format!("{times:.1}×"));
         format!(
             "{misses}\t{}\t{busiest_with_replicas:.3}",
@@ -289,7 +290,7 @@ fn write_report(out: &mut impl Write, report: &Report) -> io::Result<()> {
     out.flush()
 }
 
-fn label(row: &Row) -> String {
+fn label(row: &AlgorithmResult) -> String {
     let settings = [(row.points, "point"), (row.table_size, "slot")];
     let settings = settings.iter().filter_map(|&(value, noun)| Some(count(value? as usize, noun)));
     settings.fold(row.algorithm.to_string(), |label, setting| format!("{label}, {setting}"))

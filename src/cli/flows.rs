@@ -1,7 +1,7 @@
 //! `maglev flows`
 
 use super::output::{self, plain};
-use maglev_api::{Client, NatFlow};
+use maglev_api::{Client, FlowStatus};
 use std::io::Write;
 
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     let mut out = output::columns();
     writeln!(out, "SERVICE\tCLIENT\tSOURCE\tBACKEND\tSTATE\tEXPIRES")?;
-    for NatFlow { service, client, source, backend, state, expires_in_seconds, .. } in &flows {
+    for FlowStatus { service, client, source, backend, state, expires_in_seconds, .. } in &flows {
         let (service, backend) = (plain(service), plain(backend));
         writeln!(out, "{service}\t{client}\t{source}\t{backend}\t{state}\t{expires_in_seconds}s")?;
     }

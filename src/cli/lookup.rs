@@ -2,9 +2,9 @@
 
 use super::{
     output::count,
-    pool::{Member, warn_of_idle_settings},
+    pool::{WeightedBackend, warn_of_unused_settings},
 };
-use crate::compare::Family;
+use crate::compare::AlgorithmName;
 use anyhow::{Context, ensure};
 use maglev_hash::{AnyPlacement, Backends, Placement};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
@@ -17,11 +17,11 @@ const LONGEST_LINE: usize = 1 << 20;
 pub struct Args {
     /// The algorithm
     #[arg(long, default_value = "maglev", ignore_case = true)]
-    algorithm: Family,
+    algorithm: AlgorithmName,
     /// A backend; repeat for each. One of weight 0 is draining, as in a service
     #[arg(long = "backend", value_name = "NAME[=WEIGHT]", required = true, num_args = 1..)]
-    backends: Vec<Member>,
-    /// Treat this backend as down: its keys go on along their walks
+    backends: Vec<WeightedBackend>,
+    /// Treat this backend as down: each of its keys goes to its next choice
     #[arg(long, value_name = "NAME")]
     down: Vec<String>,
     /// The number of slots [default: 65537, or 16384 for `slots`]
@@ -43,8 +43,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let family = args.algorithm;
-    let as_table = args.as_table || args.slots && family.serves();
-    warn_of_idle_settings(&[family], as_table, args.table_size.is_some(), args.points.is_some());
+    let as_table = args.as_table || args.slots && family.is_for_services();
+    warn_of_unused_settings(&[family], as_table, args.table_size.is_some(), args.points.is_some());
     let algorithm = family.algorithm(as_table, args.table_size, args.points)?;
     let backends = Backends::weighted(args.backends.iter().map(|b| (&b.name, b.weight.max(1))))?;
 
@@ -54,29 +54,29 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let missing = || format!("--down: there is no backend named {name:?}");
         up[backends.index_of(name).with_context(missing)?] = false;
     }
-    let pool = Pool::new(algorithm.build(&backends)?, up, args.replicas.into())?;
+    let lookup = KeyLookup::new(algorithm.build(&backends)?, up, args.replicas.into())?;
 
     let mut out = BufWriter::with_capacity(BUFFER, io::stdout().lock());
     if args.slots {
-        let owners = match &pool.placement {
+        let owners = match &lookup.placement {
             AnyPlacement::Table(table) => table.owners(),
             AnyPlacement::Slots(slots) => slots.owners(),
             _ => anyhow::bail!("{family} has no slots: leave out --slots, and give keys"),
         };
-        (0..owners.slots().len()).try_for_each(|slot| pool.write(slot as u64, &mut out))?;
+        (0..owners.slots().len()).try_for_each(|slot| lookup.write(slot as u64, &mut out))?;
     } else {
-        pool.stream(BufReader::with_capacity(BUFFER, io::stdin().lock()), &mut out)?;
+        lookup.stream(BufReader::with_capacity(BUFFER, io::stdin().lock()), &mut out)?;
     }
     Ok(out.flush()?)
 }
 
-struct Pool {
+struct KeyLookup {
     placement: AnyPlacement,
     up: Vec<bool>,
     replicas: usize,
 }
 
-impl Pool {
+impl KeyLookup {
     fn new(placement: AnyPlacement, up: Vec<bool>, replicas: usize) -> anyhow::Result<Self> {
         let usable = match placement.reachable() == up.len() {
             true => up.iter().filter(|&&up| up).count(),
@@ -94,7 +94,7 @@ impl Pool {
     fn stream(&self, mut input: BufReader<impl Read>, out: &mut impl Write) -> anyhow::Result<()> {
         let mut line = Vec::new();
         for number in 1u64.. {
-            // Whoever is typing, or waits for each answer, gets it before we wait for them.
+            // Flush before waiting for input, since a person or a program may be waiting for each answer.
             if memchr::memchr(b'\n', input.buffer()).is_none() {
                 out.flush()?;
             }

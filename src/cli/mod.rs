@@ -34,11 +34,11 @@ use std::{
 #[command(name = "maglev", version)]
 pub struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     /// Watch a balancer at work on loopback, with no root and no file
     Demo(demo::Args),
     /// Run the balancer
@@ -82,35 +82,35 @@ enum Command {
     ManPages { folder: PathBuf },
 }
 
-fn run(command: Command) -> anyhow::Result<()> {
+fn run(command: CliCommand) -> anyhow::Result<()> {
     match command {
-        Command::Demo(args) => demo::run(args),
-        Command::Run(args) => run::run(args),
-        Command::Check(args) => check::run(args),
-        Command::Status(args) => status::run(args),
-        Command::Ready(args) => ready::run(args),
-        Command::Reload(args) => reload::run(args),
-        Command::Upgrade(args) => upgrade::run(args),
-        Command::Plan(args) => plan::run(args),
-        Command::Backend(args) => backend::run(args),
-        Command::Withdraw(args) => announce::withdraw(args),
-        Command::Announce(args) => announce::announce(args),
-        Command::Explain(args) => explain::run(args),
-        Command::Flows(args) => flows::run(args),
-        Command::Agent(args) => agent::run(args),
-        Command::Detach(args) => detach::run(args),
-        Command::Lookup(args) => lookup::run(args),
-        Command::Compare(args) => compare::run(args),
-        Command::TestBackend(args) => test_backend::run(args),
-        Command::Completions { shell } => manual::completions(shell),
-        Command::ManPages { folder } => manual::man_pages(&folder),
+        CliCommand::Demo(args) => demo::run(args),
+        CliCommand::Run(args) => run::run(args),
+        CliCommand::Check(args) => check::run(args),
+        CliCommand::Status(args) => status::run(args),
+        CliCommand::Ready(args) => ready::run(args),
+        CliCommand::Reload(args) => reload::run(args),
+        CliCommand::Upgrade(args) => upgrade::run(args),
+        CliCommand::Plan(args) => plan::run(args),
+        CliCommand::Backend(args) => backend::run(args),
+        CliCommand::Withdraw(args) => announce::withdraw(args),
+        CliCommand::Announce(args) => announce::announce(args),
+        CliCommand::Explain(args) => explain::run(args),
+        CliCommand::Flows(args) => flows::run(args),
+        CliCommand::Agent(args) => agent::run(args),
+        CliCommand::Detach(args) => detach::run(args),
+        CliCommand::Lookup(args) => lookup::run(args),
+        CliCommand::Compare(args) => compare::run(args),
+        CliCommand::TestBackend(args) => test_backend::run(args),
+        CliCommand::Completions { shell } => manual::completions(shell),
+        CliCommand::ManPages { folder } => manual::man_pages(&folder),
     }
 }
 
 pub fn main() -> ExitCode {
     let code = match run(Cli::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if reader_left(&error) => ExitCode::SUCCESS,
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             drop(log::Stderr.write_all(format!("error: {error:#}\n").as_bytes()));
             ExitCode::FAILURE
@@ -120,8 +120,8 @@ pub fn main() -> ExitCode {
     code
 }
 
-/// Whether a bare write to standard output failed as it does under `maglev status | head`.
-fn reader_left(error: &anyhow::Error) -> bool {
+/// Whether a write to standard output failed because its reader has gone, as in `maglev status | head`.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.chain().len() == 1
         && error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe)
 }

@@ -1,16 +1,16 @@
 //! The arguments that `lookup` and `compare` share.
 
-use crate::compare::Family;
+use crate::compare::AlgorithmName;
 use anyhow::{Context, ensure};
 
 /// A backend as `NAME[=WEIGHT]`.
 #[derive(Clone)]
-pub struct Member {
+pub struct WeightedBackend {
     pub name: String,
     pub weight: u32,
 }
 
-impl std::str::FromStr for Member {
+impl std::str::FromStr for WeightedBackend {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
@@ -22,14 +22,19 @@ impl std::str::FromStr for Member {
     }
 }
 
-/// Says so when a setting was given that none of these algorithms has.
-pub fn warn_of_idle_settings(families: &[Family], as_table: bool, slots: bool, points: bool) {
-    for (flag, idle) in [
+/// Warns if a setting was given that none of these algorithms has.
+pub fn warn_of_unused_settings(
+    families: &[AlgorithmName],
+    as_table: bool,
+    slots: bool,
+    points: bool,
+) {
+    for (flag, is_unused) in [
         ("--table-size", slots && !families.iter().any(|family| family.has_slots(as_table))),
         ("--points", points && !families.iter().any(|family| family.has_points())),
     ] {
-        if idle {
-            let names: Vec<_> = families.iter().map(Family::to_string).collect();
+        if is_unused {
+            let names: Vec<_> = families.iter().map(AlgorithmName::to_string).collect();
             eprintln!("warning: {flag} has no effect on {}", names.join(", "));
         }
     }

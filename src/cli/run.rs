@@ -15,15 +15,15 @@ use toml::{Table, Value};
 #[command(group = clap::ArgGroup::new("what").required(true).args(["config", "listen"]))]
 pub struct Args {
     /// The config file
-    #[arg(short, long, value_name = "FILE", conflicts_with = "Quick")]
+    #[arg(short, long, value_name = "FILE", conflicts_with = "OneService")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    quick: Quick,
+    one_service: OneService,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "One service, without a file")]
-struct Quick {
+struct OneService {
     /// The service's address
     #[arg(long, value_name = "ADDR", requires = "backend")]
     listen: Option<String>,
@@ -48,22 +48,22 @@ struct Quick {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    signals::block_strays()?;
+    signals::block_unwanted()?;
     log::start()?;
     let predecessor = Predecessor::find()?;
-    let source = args.config.map_or_else(|| args.quick.source(), |path| ConfigText::read(&path));
-    let started =
-        source.and_then(|source| Daemon::start(source, predecessor.as_ref(), admin::ROUTES));
+    let file =
+        args.config.map_or_else(|| args.one_service.config_text(), |path| ConfigText::read(&path));
+    let started = file.and_then(|file| Daemon::start(file, predecessor.as_ref(), admin::ROUTES));
     if let Some(predecessor) = predecessor {
-        predecessor.conclude(started.as_ref().err());
+        predecessor.report_result(started.as_ref().err());
     }
     let daemon = started?;
-    announce(&daemon);
+    log_addresses(&daemon);
     daemon.run();
     Ok(())
 }
 
-fn announce(daemon: &Daemon) {
+fn log_addresses(daemon: &Daemon) {
     let handle = daemon.handle();
     let config = &handle.view().snapshot.config;
     if let [service] = &config.services[..] {
@@ -78,9 +78,9 @@ fn announce(daemon: &Daemon) {
     }
 }
 
-impl Quick {
+impl OneService {
     /// The file that these options stand for.
-    fn source(self) -> anyhow::Result<ConfigText> {
+    fn config_text(self) -> anyhow::Result<ConfigText> {
         let table = |keys: &[(&str, Option<String>)]| -> Table {
             keys.iter().filter_map(|(key, v)| Some((key.to_string(), v.clone()?.into()))).collect()
         };
@@ -103,14 +103,14 @@ impl Quick {
                 text: Table::from_iter(parts.map(|(key, v)| (key.into(), v))).to_string(),
             }
         };
-        // Its lines and columns would mean nothing to the user.
+        // An error's line and column are left out, since the user has not seen this file.
         let config = file(&admin).check().map_err(|error| {
             match error.downcast::<config::ConfigError>() {
                 Ok(error) => anyhow!(error.message),
                 Err(other) => other,
             }
         })?;
-        // Every such service has the same name, so overrides are kept apart by its address.
+        // Every such service has the same name, so its address names the folder for its overrides.
         let config::Listener { protocol, address: listen } = config.services[0].listener;
         let folder = config.admin.state_dir.join(format!("{}-{listen}", protocol.word()));
         admin.insert("state_dir".into(), folder.to_string_lossy().as_ref().into());

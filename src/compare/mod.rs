@@ -1,12 +1,12 @@
 //! Hashing algorithms side by side: what moves, how even the load is, and what it costs.
 
+mod algorithm_name;
 mod cost;
-mod family;
 mod plot;
 mod sample;
 
+pub use algorithm_name::AlgorithmName;
 pub use cost::Cost;
-pub use family::Family;
 pub use plot::plot;
 
 use anyhow::ensure;
@@ -18,9 +18,9 @@ use serde::Serialize;
 /// The conditions of a comparison.
 #[derive(Clone, Debug, Serialize)]
 pub struct Conditions {
-    /// The backend that is removed, failed and reweighted. The newcomer has its weight.
+    /// The backend that is removed, failed and reweighted. The backend that is added has the same weight.
     pub target: String,
-    /// Whether tables are judged by their slots, exactly, instead of by sampled keys.
+    /// Whether tables are measured exactly, slot by slot, instead of by a sample of keys.
     pub as_table: bool,
     pub keys: u32,
     pub replicas: usize,
@@ -30,25 +30,25 @@ pub struct Conditions {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Report {
+pub struct Comparison {
     pub backends: usize,
     #[serde(flatten)]
     pub conditions: Conditions,
-    /// The standard error that sampled keys put on the lightest backend's load, relative to it.
+    /// The relative standard error of the lightest backend's load, caused by sampling the keys.
     pub sampling_error: f64,
-    pub ideal: Outcome,
-    pub algorithms: Vec<Row>,
+    pub ideal: Figures,
+    pub algorithms: Vec<AlgorithmResult>,
     pub skipped: Vec<Skipped>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Row {
-    pub algorithm: Family,
+pub struct AlgorithmResult {
+    pub algorithm: AlgorithmName,
     pub table_size: Option<u32>,
     pub points: Option<u32>,
     #[serde(flatten)]
-    pub outcome: Outcome,
-    /// Backends lost, the first included, when the target fails and then each overloaded one does.
+    pub outcome: Figures,
+    /// How many backends fail in all, if the target fails and then so does each overloaded one.
     pub cascade: usize,
     #[serde(flatten)]
     pub cost: Cost,
@@ -57,35 +57,35 @@ pub struct Row {
 /// An algorithm that cannot serve this pool.
 #[derive(Debug, Serialize)]
 pub struct Skipped {
-    pub algorithm: Family,
+    pub algorithm: AlgorithmName,
     pub reason: String,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Outcome {
+pub struct Figures {
     /// The share of keys that change owner.
-    pub moved: Events,
+    pub moved: PerChange,
     /// Cache misses just afterwards, as a multiple of the usual number.
-    pub miss_multiplier: Events,
+    pub miss_multiplier: PerChange,
     /// The share of all replicas that must be copied to a backend that lacks them.
-    pub copied: Events,
-    /// The highest load over its fair share.
+    pub copied: PerChange,
+    /// The highest ratio of a backend's load to its fair share.
     pub busiest: f64,
     pub busiest_with_replicas: f64,
 }
 
 /// A figure for each change to the pool, or none where the algorithm cannot make that change.
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Events<T = Option<f64>> {
+pub struct PerChange<T = Option<f64>> {
     pub add: T,
     pub remove: T,
     pub fail: T,
     pub reweight: T,
 }
 
-impl<T> Events<T> {
-    fn map<U>(self, mut f: impl FnMut(T) -> U) -> Events<U> {
-        Events {
+impl<T> PerChange<T> {
+    fn map<U>(self, mut f: impl FnMut(T) -> U) -> PerChange<U> {
+        PerChange {
             add: f(self.add),
             remove: f(self.remove),
             fail: f(self.fail),
@@ -95,26 +95,30 @@ impl<T> Events<T> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Event {
+enum PoolChange {
     Add,
     Remove,
     Fail,
     Reweight,
 }
 
-const EVENTS: Events<Event> =
-    Events { add: Event::Add, remove: Event::Remove, fail: Event::Fail, reweight: Event::Reweight };
+const POOL_CHANGES: PerChange<PoolChange> = PerChange {
+    add: PoolChange::Add,
+    remove: PoolChange::Remove,
+    fail: PoolChange::Fail,
+    reweight: PoolChange::Reweight,
+};
 
-/// Progress is counted in the four events, and one step for the pool as it is.
+/// The progress bar has a step for the unchanged pool, and one for each of the four changes.
 const STEPS: u64 = 5;
 
 /// Measures each algorithm on these backends.
 pub fn compare(
     backends: &Backends,
-    algorithms: &[(Family, Algorithm)],
+    algorithms: &[(AlgorithmName, Algorithm)],
     mut conditions: Conditions,
     progress: &ProgressBar,
-) -> anyhow::Result<Report> {
+) -> anyhow::Result<Comparison> {
     ensure!(backends.len() >= 2, "a comparison needs at least 2 backends");
     let Some(target) = backends.index_of(&conditions.target) else {
         anyhow::bail!("--target: there is no backend named {:?}", conditions.target);
@@ -139,7 +143,7 @@ pub fn compare(
         anyhow::bail!("{algorithm}: {reason}");
     }
     let lightest = shares(backends, 1).into_iter().fold(1.0, f64::min);
-    Ok(Report {
+    Ok(Comparison {
         backends: backends.len(),
         sampling_error: ((1.0 - lightest) / lightest / f64::from(conditions.keys)).sqrt(),
         ideal: trial.ideal(),
@@ -149,8 +153,8 @@ pub fn compare(
     })
 }
 
-/// Each backend's fair share of all replicas. None can hold more than one replica of every key,
-/// so what the heaviest cannot take is shared among the others.
+/// Each backend's fair share of all replicas. A backend holds at most one replica of each key.
+/// If its weight asks for more than that, the excess is shared among the other backends.
 fn shares(backends: &Backends, replicas: usize) -> Vec<f64> {
     let most = 1.0 / replicas as f64;
     let mut weights: Vec<f64> = backends.iter().map(|backend| backend.weight().into()).collect();
@@ -172,7 +176,12 @@ struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    fn row(&self, family: Family, algorithm: Algorithm, placement: &AnyPlacement) -> Row {
+    fn row(
+        &self,
+        family: AlgorithmName,
+        algorithm: Algorithm,
+        placement: &AnyPlacement,
+    ) -> AlgorithmResult {
         let Conditions { as_table, keys, replicas, capacity, .. } = *self.conditions;
         let keys = match placement {
             AnyPlacement::Table(table) if as_table => Keys::Slots(table.size().get()),
@@ -183,9 +192,9 @@ impl Trial<'_> {
         let cascade = sample.cascade(self.target, capacity);
         self.progress.inc(1);
 
-        let changes = EVENTS.map(|event| {
+        let changes = POOL_CHANGES.map(|event| {
             let change = match event {
-                Event::Fail => Some(sample.failure(self.target)),
+                PoolChange::Fail => Some(sample.failure(self.target)),
                 _ => {
                     self.apply(event, algorithm, placement).ok().map(|next| sample.change_to(&next))
                 }
@@ -194,19 +203,19 @@ impl Trial<'_> {
             change
         });
         let moved = changes.map(|change| Some(change?.moved));
-        let outcome = Outcome {
+        let outcome = Figures {
             moved,
             miss_multiplier: self.miss_multiplier(moved),
             copied: changes.map(|change| Some(change?.copied)),
             busiest: sample.busiest(1),
             busiest_with_replicas: sample.busiest(replicas),
         };
-        let (table_size, points) = family::settings(algorithm);
-        Row { algorithm: family, table_size, points, outcome, cascade, cost }
+        let (table_size, points) = algorithm_name::settings(algorithm);
+        AlgorithmResult { algorithm: family, table_size, points, outcome, cascade, cost }
     }
 
     /// The backends that take keys after this event.
-    fn backends_after(&self, event: Event) -> anyhow::Result<Backends> {
+    fn backends_after(&self, event: PoolChange) -> anyhow::Result<Backends> {
         let target = &self.backends[self.target];
         let mut newcomer = String::from("newcomer");
         while self.backends.index_of(&newcomer).is_some() {
@@ -217,20 +226,20 @@ impl Trial<'_> {
             self.backends.listed().iter().map(|&index| &self.backends[usize::from(index)])
         {
             let times = match event {
-                Event::Remove | Event::Fail if backend == target => continue,
-                Event::Reweight if backend == target => 2,
+                PoolChange::Remove | PoolChange::Fail if backend == target => continue,
+                PoolChange::Reweight if backend == target => 2,
                 _ => 1,
             };
             members.push((backend.name(), (u64::from(backend.weight()) * times).try_into()?));
         }
-        members.extend((event == Event::Add).then_some((newcomer.as_str(), target.weight())));
+        members.extend((event == PoolChange::Add).then_some((newcomer.as_str(), target.weight())));
         Ok(Backends::weighted(members)?)
     }
 
     /// The placement after a change to the list of backends, made as a user of the library would.
     fn apply(
         &self,
-        event: Event,
+        event: PoolChange,
         algorithm: Algorithm,
         before: &AnyPlacement,
     ) -> anyhow::Result<AnyPlacement> {
@@ -245,7 +254,7 @@ impl Trial<'_> {
     }
 
     /// The least that any algorithm with fair shares could move.
-    fn ideal(&self) -> Outcome {
+    fn ideal(&self) -> Figures {
         let gained = |event, replicas| {
             let (old, next) = (shares(self.backends, replicas), self.backends_after(event).ok()?);
             let gains = next.iter().zip(shares(&next, replicas)).map(|(backend, share)| {
@@ -253,18 +262,18 @@ impl Trial<'_> {
             });
             Some(gains.map(|gain| gain.max(0.0)).sum())
         };
-        let moved = EVENTS.map(|event| gained(event, 1));
-        Outcome {
+        let moved = POOL_CHANGES.map(|event| gained(event, 1));
+        Figures {
             moved,
             miss_multiplier: self.miss_multiplier(moved),
-            copied: EVENTS.map(|event| gained(event, self.conditions.replicas)),
+            copied: POOL_CHANGES.map(|event| gained(event, self.conditions.replicas)),
             busiest: 1.0,
             busiest_with_replicas: 1.0,
         }
     }
 
     /// Every key that moved misses, and the others miss as often as before.
-    fn miss_multiplier(&self, moved: Events) -> Events {
+    fn miss_multiplier(&self, moved: PerChange) -> PerChange {
         let hit_ratio = self.conditions.hit_ratio;
         moved.map(|moved| Some(1.0 + moved? * hit_ratio / (1.0 - hit_ratio)))
     }

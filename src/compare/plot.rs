@@ -1,6 +1,6 @@
 //! A comparison as an SVG picture: bars for one of each algorithm, lines for a sweep.
 
-use super::{Report, Row};
+use super::{AlgorithmResult, Comparison};
 use plotters::{coord::Shift, prelude::*};
 
 type Panel<'a> = DrawingArea<SVGBackend<'a>, Shift>;
@@ -20,7 +20,7 @@ const COLOURS: [RGBColor; 6] = [
 
 struct Figure {
     title: &'static str,
-    value: fn(&Row) -> Option<f64>,
+    value: fn(&AlgorithmResult) -> Option<f64>,
 }
 
 const FIGURES: [Figure; 6] = [
@@ -42,7 +42,7 @@ const FIGURES: [Figure; 6] = [
 struct Axis {
     title: &'static str,
     /// A row's value of this setting, and of the other one.
-    settings: fn(&Row) -> (Option<u32>, Option<u32>),
+    settings: fn(&AlgorithmResult) -> (Option<u32>, Option<u32>),
 }
 
 const AXES: [Axis; 2] = [
@@ -50,18 +50,18 @@ const AXES: [Axis; 2] = [
     Axis { title: "slots", settings: |row| (row.table_size, row.points) },
 ];
 
-pub fn plot(report: &Report) -> anyhow::Result<String> {
+pub fn plot(report: &Comparison) -> anyhow::Result<String> {
     let rows = &report.algorithms;
     let sweeps: Vec<_> = AXES
         .iter()
         .map(|axis| (axis, series(rows, axis)))
         .filter(|(_, all)| !all.is_empty())
         .collect();
-    // Bars show whatever no line does.
-    let swept = |row: &Row| {
+    // Rows that are on no line are drawn as bars.
+    let swept = |row: &AlgorithmResult| {
         sweeps.iter().flat_map(|(_, all)| all).any(|line| line[0].algorithm == row.algorithm)
     };
-    let singles: Vec<&Row> = rows.iter().filter(|row| !swept(row)).collect();
+    let singles: Vec<&AlgorithmResult> = rows.iter().filter(|row| !swept(row)).collect();
     let blocks = sweeps.len() + usize::from(!singles.is_empty());
 
     let mut svg = String::new();
@@ -88,9 +88,9 @@ pub fn plot(report: &Report) -> anyhow::Result<String> {
 }
 
 /// The groups of rows that differ only along this axis, each in order.
-fn series<'a>(rows: &'a [Row], axis: &Axis) -> Vec<Vec<&'a Row>> {
-    let line = |row: &Row| (row.algorithm as u8, (axis.settings)(row).1);
-    let mut rows: Vec<&Row> = rows.iter().collect();
+fn series<'a>(rows: &'a [AlgorithmResult], axis: &Axis) -> Vec<Vec<&'a AlgorithmResult>> {
+    let line = |row: &AlgorithmResult| (row.algorithm as u8, (axis.settings)(row).1);
+    let mut rows: Vec<&AlgorithmResult> = rows.iter().collect();
     rows.sort_by_key(|row| (line(row), (axis.settings)(row).0));
     rows.chunk_by(|a, b| line(a) == line(b))
         .filter(|rows| rows.len() > 1)
@@ -98,8 +98,14 @@ fn series<'a>(rows: &'a [Row], axis: &Axis) -> Vec<Vec<&'a Row>> {
         .collect()
 }
 
-fn lines(panel: &Panel, figure: &Figure, axis: &Axis, series: &[Vec<&Row>]) -> anyhow::Result<()> {
-    let point = |row: &&Row| Some((f64::from((axis.settings)(row).0?), (figure.value)(row)?));
+fn lines(
+    panel: &Panel,
+    figure: &Figure,
+    axis: &Axis,
+    series: &[Vec<&AlgorithmResult>],
+) -> anyhow::Result<()> {
+    let point =
+        |row: &&AlgorithmResult| Some((f64::from((axis.settings)(row).0?), (figure.value)(row)?));
     let points = || series.iter().flatten().filter_map(point);
     let (left, right, top) = points().fold((f64::MAX, 1.0, 0.001), |(left, right, top), (x, y)| {
         (x.min(left), x.max(right), y.max(top))
@@ -117,7 +123,7 @@ fn lines(panel: &Panel, figure: &Figure, axis: &Axis, series: &[Vec<&Row>]) -> a
         drawn.label(format!("{}{other}", rows[0].algorithm));
         drawn.legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(2)));
     }
-    // One legend serves all the panels. Build times start low, which leaves it room.
+    // One legend is_for_services all the panels. It goes on the build times, whose lines start low.
     if figure.title == BUILD {
         let mut legend = chart.configure_series_labels();
         legend.position(SeriesLabelPosition::UpperLeft).background_style(WHITE.mix(0.8));
@@ -126,7 +132,7 @@ fn lines(panel: &Panel, figure: &Figure, axis: &Axis, series: &[Vec<&Row>]) -> a
     Ok(())
 }
 
-fn bars(panel: &Panel, figure: &Figure, rows: &[&Row]) -> anyhow::Result<()> {
+fn bars(panel: &Panel, figure: &Figure, rows: &[&AlgorithmResult]) -> anyhow::Result<()> {
     let longest = rows.iter().filter_map(|row| (figure.value)(row)).fold(0.001, f64::max);
     // The first row is at the top.
     let mut chart = frame(panel, figure, 90)

@@ -25,7 +25,7 @@ pub struct Sample<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Change {
+pub struct KeyMoves {
     pub moved: f64,
     pub copied: f64,
 }
@@ -47,7 +47,7 @@ impl<'a> Sample<'a> {
         Self { placement, hashes, replicas, lists }
     }
 
-    /// The highest load over its fair share, when each key loads this many of its replicas.
+    /// The highest ratio of a load to its fair share, when each key loads this many of its replicas.
     pub fn busiest(&self, replicas: usize) -> f64 {
         let mut counts = vec![0.0; self.placement.backends().len()];
         let held = self.lists.chunks(self.replicas).flat_map(|list| &list[..replicas]);
@@ -57,22 +57,25 @@ impl<'a> Sample<'a> {
         loads.map(|(count, share)| count / total / share).fold(0.0, f64::max)
     }
 
-    /// What it takes to get to `next`, the same algorithm over other backends.
-    pub fn change_to(&self, next: &AnyPlacement) -> Change {
+    /// What moves in a change to `next`, which is the same algorithm over other backends.
+    pub fn change_to(&self, next: &AnyPlacement) -> KeyMoves {
         let old_index = |name| self.placement.backends().index_of(name);
         let old: Vec<_> = next.backends().iter().map(|backend| old_index(backend.name())).collect();
         self.change(|hash| next.walk(hash).map(|index| old[index]))
     }
 
-    /// What it takes to go without this backend, with nothing rebuilt.
-    pub fn failure(&self, failed: usize) -> Change {
+    /// What moves when this backend fails and nothing is rebuilt.
+    pub fn failure(&self, failed: usize) -> KeyMoves {
         self.change(|hash| {
             self.placement.walk(hash).filter(move |&index| index != failed).map(Some)
         })
     }
 
-    /// `walk` gives a hash's new backends by their old indices, and a newcomer as `None`.
-    fn change<I: Iterator<Item = Option<usize>>>(&self, walk: impl Fn(u64) -> I + Sync) -> Change {
+    /// `walk` gives a hash's new backends by their old indices, and an added one as `None`.
+    fn change<I: Iterator<Item = Option<usize>>>(
+        &self,
+        walk: impl Fn(u64) -> I + Sync,
+    ) -> KeyMoves {
         let keys = self.lists.par_chunks(self.replicas).zip(&self.hashes);
         let each = keys.map(|(before, &hash)| {
             let mut after = walk(hash)
@@ -86,7 +89,7 @@ impl<'a> Sample<'a> {
             )
         });
         let (moved, copied) = each.reduce(|| (0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
-        Change {
+        KeyMoves {
             moved: moved as f64 / self.hashes.len() as f64,
             copied: copied as f64 / self.lists.len() as f64,
         }

@@ -28,6 +28,7 @@ pub use forwarding::{
 };
 pub use health::{Check, Ejection, Health, Http, Trust};
 pub use listener::Listener;
+pub use maglev_api::Name;
 pub use maglev_packet::{HashOn, Protocol};
 pub use pool::{OnDown, Pool, PoolAlgorithm};
 pub use proxy::{ProxyDuty, ProxyOptions, ProxyProtocol};
@@ -37,9 +38,6 @@ pub use validate::{Invalid, KeyPath, ValidServices};
 
 use std::{collections::BTreeSet, mem::discriminant, net::SocketAddr, sync::Arc};
 use unicode_normalization::UnicodeNormalization;
-
-/// A service's or a backend's name.
-pub type Name = Arc<str>;
 
 /// A whole configuration, with every default filled in.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,7 +1,7 @@
 //! Turns signals into requests: SIGHUP reloads, and SIGINT, SIGTERM and SIGQUIT stop.
 
 use super::{DaemonEvent, Handle};
-use crate::signals::{self, Stops};
+use crate::signals::{self, StopSignals};
 use anyhow::Context;
 use rustix::process::{self, Pid, kill_process};
 use std::{
@@ -12,13 +12,13 @@ use tokio::signal::unix::Signal;
 
 pub struct Signals {
     hangups: Signal,
-    stops: Stops,
+    stops: StopSignals,
 }
 
 impl Signals {
     /// From now on these signals do not end the process. They wait for [`Self::deliver`].
     pub fn catch() -> io::Result<Self> {
-        Ok(Self { hangups: signals::hangups()?, stops: Stops::catch()? })
+        Ok(Self { hangups: signals::hangups()?, stops: StopSignals::catch()? })
     }
 
     pub async fn deliver(mut self, daemon: Arc<Handle>) {

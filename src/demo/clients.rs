@@ -17,17 +17,17 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-/// Clients that come back after each change, to see whether they meet the same backend.
+/// Clients that come back after each change, to see whether they reach the same backend.
 pub const RETURNING: u32 = 1000;
-/// How many of those are on their way at once.
+/// How many of those connect at once.
 const AT_ONCE: u32 = 25;
 /// Connections held open and in use.
-pub const TALKERS: u32 = 200;
-const PATIENCE: Duration = Duration::from_secs(10);
+pub const BUSY_CLIENTS: u32 = 200;
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What has become of the held connections.
+/// Counts for the busy clients' connections.
 #[derive(Default)]
-pub struct Tally {
+pub struct ConnectionCounts {
     connections: AtomicU64,
     messages: AtomicU64,
     broken: AtomicU64,
@@ -35,7 +35,7 @@ pub struct Tally {
     finishing: AtomicBool,
 }
 
-impl Tally {
+impl ConnectionCounts {
     pub fn connections(&self) -> u64 {
         self.connections.load(Relaxed)
     }
@@ -64,10 +64,10 @@ async fn connect(client: u32, service: SocketAddr) -> io::Result<(BufReader<TcpS
         let (name, _) = greeting.split_once(' ').ok_or(io::ErrorKind::UnexpectedEof)?;
         Ok((stream, name.to_owned()))
     };
-    timeout(PATIENCE, greeted).await?
+    timeout(TIMEOUT, greeted).await?
 }
 
-/// Has every returning client call once, and returns the backend that each met.
+/// Has every returning client connect once, and returns the backend that each reached.
 pub async fn visit(service: SocketAddr) -> io::Result<Vec<String>> {
     let mut met = Vec::new();
     for first in (0..RETURNING).step_by(AT_ONCE as usize) {
@@ -79,53 +79,63 @@ pub async fn visit(service: SocketAddr) -> io::Result<Vec<String>> {
     Ok(met)
 }
 
-/// Clients that keep a connection open and check the echo of all that they send. Each hangs up
-/// after a while and calls again, so that a draining backend empties.
-pub struct Talkers {
+/// Clients that keep a connection open and check the echo of all that they send. Each closes its
+/// connection after a while and opens another, so that a draining backend empties.
+pub struct BusyClients {
     tasks: JoinSet<()>,
-    tally: Arc<Tally>,
+    counts: Arc<ConnectionCounts>,
 }
 
-impl Talkers {
-    pub fn start(service: SocketAddr, tally: Arc<Tally>, daemon: Arc<Handle>) -> Self {
-        let talker = |client| keep_talking(client, service, tally.clone(), daemon.clone());
-        Self { tasks: (0..TALKERS).map(talker).collect(), tally }
+impl BusyClients {
+    pub fn start(service: SocketAddr, counts: Arc<ConnectionCounts>, daemon: Arc<Handle>) -> Self {
+        let busy_client = |client| keep_connecting(client, service, counts.clone(), daemon.clone());
+        Self { tasks: (0..BUSY_CLIENTS).map(busy_client).collect(), counts }
     }
 
-    /// Has each connection prove itself once more, and end.
+    /// Has each connection check one more message, and close.
     pub async fn finish(self) {
-        self.tally.finishing.store(true, Relaxed);
+        self.counts.finishing.store(true, Relaxed);
         self.tasks.join_all().await;
     }
 }
 
-async fn keep_talking(client: u32, service: SocketAddr, tally: Arc<Tally>, daemon: Arc<Handle>) {
-    while !tally.finishing.load(Relaxed) {
+async fn keep_connecting(
+    client: u32,
+    service: SocketAddr,
+    counts: Arc<ConnectionCounts>,
+    daemon: Arc<Handle>,
+) {
+    while !counts.finishing.load(Relaxed) {
         match connect(client, service).await {
             Ok((stream, _)) => {
-                tally.connections.fetch_add(1, Relaxed);
-                tally.broken.fetch_add(talk(stream, &tally).await.is_err().into(), Relaxed);
+                counts.connections.fetch_add(1, Relaxed);
+                counts
+                    .broken
+                    .fetch_add(exchange_messages(stream, &counts).await.is_err().into(), Relaxed);
             }
             // After Ctrl-C the balancer refuses new connections, as it should.
             Err(_) if daemon.view().stopping => return,
             Err(_) => {
-                tally.failed.fetch_add(1, Relaxed);
+                counts.failed.fetch_add(1, Relaxed);
                 sleep(Duration::from_millis(100)).await;
             }
         }
     }
 }
 
-async fn talk(mut stream: BufReader<TcpStream>, tally: &Tally) -> io::Result<()> {
+async fn exchange_messages(
+    mut stream: BufReader<TcpStream>,
+    counts: &ConnectionCounts,
+) -> io::Result<()> {
     let hang_up = Instant::now() + Duration::from_millis(fastrand::u64(2000..10_000));
     loop {
-        let last = Instant::now() >= hang_up || tally.finishing.load(Relaxed);
+        let last = Instant::now() >= hang_up || counts.finishing.load(Relaxed);
         let message = fastrand::u128(..);
         stream.write_u128(message).await?;
-        if timeout(PATIENCE, stream.read_u128()).await?? != message {
+        if timeout(TIMEOUT, stream.read_u128()).await?? != message {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        tally.messages.fetch_add(1, Relaxed);
+        counts.messages.fetch_add(1, Relaxed);
         if last {
             return Ok(());
         }

@@ -13,7 +13,7 @@ use crate::{
     test_backend::{Mode, TestBackend},
 };
 use anyhow::{Context, ensure};
-use clients::{Talkers, Tally};
+use clients::{BusyClients, ConnectionCounts};
 use maglev_api::{Action, BackendCommand, ServiceStatus};
 use screen::Screen;
 use std::{
@@ -36,13 +36,13 @@ const MODULO: &str = "mod-n";
 const BETWEEN_CHANGES: Duration = Duration::from_millis(2500);
 const FRAME: Duration = Duration::from_millis(100);
 
-/// One change to the backends, and what came of it. Shares are fractions of one.
-struct Change {
+/// One change to the backends, and its measured effect. Shares are fractions of one.
+struct MeasuredChange {
     what: String,
     slots_moved: f64,
     /// The share of clients that any even balancer must move.
     unavoidable: f64,
-    /// The shares of returning clients that met another backend.
+    /// The shares of returning clients that reached another backend.
     maglev: f64,
     modulo: f64,
     /// Connections that broke while it was made and measured.
@@ -51,12 +51,12 @@ struct Change {
 
 /// What the screen shows.
 #[derive(Default)]
-struct Story {
-    changes: Vec<Change>,
+struct DemoResults {
+    changes: Vec<MeasuredChange>,
     /// The owners of the Maglev table's slots, and which the last change moved.
     slots: Vec<Name>,
     moved: Vec<bool>,
-    /// The backend that each returning client met last, by Maglev and by mod N.
+    /// The backend that each returning client reached last, by Maglev and by mod N.
     visits: [Vec<String>; 2],
 }
 
@@ -65,8 +65,8 @@ struct Demo {
     backends: Vec<SocketAddr>,
     /// The two services' addresses.
     services: [SocketAddr; 2],
-    tally: Arc<Tally>,
-    story: RefCell<Story>,
+    counts: Arc<ConnectionCounts>,
+    results: RefCell<DemoResults>,
 }
 
 pub fn run(duration: Option<Duration>) -> anyhow::Result<()> {
@@ -89,8 +89,8 @@ pub fn run(duration: Option<Duration>) -> anyhow::Result<()> {
         daemon: daemon.handle(),
         backends,
         services,
-        tally: <_>::default(),
-        story: <_>::default(),
+        counts: <_>::default(),
+        results: <_>::default(),
     };
     let serving = thread::spawn(|| daemon.run());
     let outcome = runtime.block_on(demo.play(duration));
@@ -127,12 +127,18 @@ impl Demo {
         while !self.daemon.view().ready && !stopping() {
             sleep(Duration::from_millis(5)).await;
         }
-        let talkers = Talkers::start(self.services[0], self.tally.clone(), self.daemon.clone());
+        let busy_clients =
+            BusyClients::start(self.services[0], self.counts.clone(), self.daemon.clone());
         let mut screen = Screen::open(&self.daemon)?;
         let start = Instant::now();
         let show = async {
             while !stopping() && duration.is_none_or(|duration| start.elapsed() < duration) {
-                screen.draw(start.elapsed(), &self.status()?, &self.story.borrow(), &self.tally)?;
+                screen.draw(
+                    start.elapsed(),
+                    &self.status()?,
+                    &self.results.borrow(),
+                    &self.counts,
+                )?;
                 sleep(FRAME).await;
             }
             anyhow::Ok(())
@@ -143,10 +149,10 @@ impl Demo {
             shown = show => shown?,
             Err(error) = self.churn(pace) => if !stopping() { return Err(error) },
         }
-        screen.draw(start.elapsed(), &self.status()?, &self.story.borrow(), &self.tally)?;
-        talkers.finish().await;
-        screen.close(&self.story.borrow(), &self.tally)?;
-        ensure!(self.tally.broken() + self.tally.failed() == 0, "some connections were lost");
+        screen.draw(start.elapsed(), &self.status()?, &self.results.borrow(), &self.counts)?;
+        busy_clients.finish().await;
+        screen.close(&self.results.borrow(), &self.counts)?;
+        ensure!(self.counts.broken() + self.counts.failed() == 0, "some connections were lost");
         Ok(())
     }
 
@@ -157,22 +163,22 @@ impl Demo {
     /// Adds a backend, drains one, brings that back and removes the oldest, again and again.
     async fn churn(&self, pace: Duration) -> anyhow::Result<std::convert::Infallible> {
         let mut active: VecDeque<_> = (0..AT_FIRST).collect();
-        let mut beat = interval(pace);
-        beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        beat.tick().await;
+        let mut ticks = interval(pace);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        ticks.tick().await;
         let (slots, visits) = (self.slots(), self.visit().await?);
-        self.story.replace(Story { slots, visits, ..Story::default() });
-        for newcomer in (0..NAMES.len()).cycle().skip(AT_FIRST) {
-            active.push_back(newcomer);
-            let (rested, oldest) = (active[2], active[0]);
+        self.results.replace(DemoResults { slots, visits, ..DemoResults::default() });
+        for added in (0..NAMES.len()).cycle().skip(AT_FIRST) {
+            active.push_back(added);
+            let (drained, oldest) = (active[2], active[0]);
             let steps = [
-                (Action::Add, newcomer),
-                (Action::Drain, rested),
-                (Action::Enable, rested),
+                (Action::Add, added),
+                (Action::Drain, drained),
+                (Action::Enable, drained),
                 (Action::Remove, oldest),
             ];
             for (action, backend) in steps {
-                beat.tick().await;
+                ticks.tick().await;
                 self.change(action, backend).await?;
             }
             active.pop_front();
@@ -181,7 +187,7 @@ impl Demo {
     }
 
     async fn change(&self, action: Action, backend: usize) -> anyhow::Result<()> {
-        let broken = self.tally.broken();
+        let broken = self.counts.broken();
         let (verb, joins) = match action {
             Action::Add => ("add", true),
             Action::Enable => ("enable", true),
@@ -189,22 +195,22 @@ impl Demo {
             _ => ("remove", false),
         };
         self.command(MAGLEV, action, backend).await?;
-        // Plain mod N knows no draining: a backend is among the N, or it is not.
+        // Plain mod N cannot drain a backend, so the backend is removed instead.
         self.command(MODULO, if joins { Action::Add } else { Action::Remove }, backend).await?;
         let (slots, visits) = (self.slots(), self.visit().await?);
-        let mut story = self.story.borrow_mut();
-        story.moved = differences(&story.slots, &slots);
-        let [maglev, modulo] = [0, 1].map(|i| share(&differences(&story.visits[i], &visits[i])));
-        let change = Change {
+        let mut results = self.results.borrow_mut();
+        results.moved = differences(&results.slots, &slots);
+        let [maglev, modulo] = [0, 1].map(|i| share(&differences(&results.visits[i], &visits[i])));
+        let change = MeasuredChange {
             what: format!("{verb} {}", NAMES[backend]),
-            slots_moved: share(&story.moved),
+            slots_moved: share(&results.moved),
             unavoidable: 1.0 / (AT_FIRST + 1) as f64,
             maglev,
             modulo,
-            broken: self.tally.broken() - broken,
+            broken: self.counts.broken() - broken,
         };
-        story.changes.push(change);
-        (story.slots, story.visits) = (slots, visits);
+        results.changes.push(change);
+        (results.slots, results.visits) = (slots, visits);
         Ok(())
     }
 

@@ -1,8 +1,8 @@
 //! What the demo shows: a live picture that fits 80 × 24 on a terminal, or a line for each change.
 
 use super::{
-    Change, NAMES, Story,
-    clients::{RETURNING, TALKERS, Tally},
+    DemoResults, MeasuredChange, NAMES,
+    clients::{BUSY_CLIENTS, ConnectionCounts, RETURNING},
 };
 use crate::daemon::Handle;
 use console::{Style, style};
@@ -17,7 +17,7 @@ use std::{
 const COLOURS: [u8; NAMES.len()] = [33, 208, 35, 170, 178, 44, 203];
 const SLOTS_SHOWN: usize = 64;
 const CHANGES_SHOWN: usize = 4;
-/// A bar's cells for the whole table, of which a backend has a fifth at most.
+/// The width of a bar for the whole table. A backend has at most a fifth of that.
 const BAR: f64 = 120.0;
 
 pub struct Screen {
@@ -46,12 +46,12 @@ impl Screen {
         &mut self,
         time: Duration,
         service: &ServiceStatus,
-        story: &Story,
-        tally: &Tally,
+        results: &DemoResults,
+        counts: &ConnectionCounts,
     ) -> io::Result<()> {
         if self.live.is_hidden() {
-            let printed = std::mem::replace(&mut self.changes_printed, story.changes.len());
-            let mut new = story.changes[printed..].iter();
+            let printed = std::mem::replace(&mut self.changes_printed, results.changes.len());
+            let mut new = results.changes[printed..].iter();
             return new.try_for_each(|change| writeln!(io::stdout(), "{}", change_row(change)));
         }
         let heading = format!(
@@ -61,26 +61,26 @@ impl Screen {
         let mut lines = vec![String::new(), style(heading).bold().to_string()];
         for name in NAMES {
             let backend = service.backends.iter().find(|backend| &*backend.name == name);
-            lines.push(backend_row(name, backend, story));
+            lines.push(backend_row(name, backend, results));
         }
-        lines.extend([String::new(), table_strip(story), String::new(), change_headings()]);
-        let recent = &story.changes[story.changes.len().saturating_sub(CHANGES_SHOWN)..];
+        lines.extend([String::new(), table_strip(results), String::new(), change_headings()]);
+        let recent = &results.changes[results.changes.len().saturating_sub(CHANGES_SHOWN)..];
         lines.extend(
             (0..CHANGES_SHOWN).map(|row| recent.get(row).map(change_row).unwrap_or_default()),
         );
         lines.push(format!(
             "\n{} s: {} messages checked, {}, {}.  {}",
             time.as_secs(),
-            HumanCount(tally.messages()),
-            losses(tally.broken(), "connections broken"),
-            losses(tally.failed(), "refused"),
+            HumanCount(counts.messages()),
+            losses(counts.broken(), "connections broken"),
+            losses(counts.failed(), "refused"),
             style("Ctrl-C ends.").dim(),
         ));
         self.live.set_message(lines.join("\n"));
         Ok(())
     }
 
-    pub fn close(self, story: &Story, tally: &Tally) -> io::Result<()> {
+    pub fn close(self, results: &DemoResults, counts: &ConnectionCounts) -> io::Result<()> {
         if !self.live.is_hidden() {
             let picture = self.live.message();
             self.live.finish_and_clear();
@@ -90,21 +90,21 @@ impl Screen {
                 picture.rsplit_once("\n\n").unwrap_or_default().0.trim_end()
             )?;
         }
-        let (mut out, changes) = (io::stdout(), &story.changes);
+        let (mut out, changes) = (io::stdout(), &results.changes);
         writeln!(out, "\n{}", style("Summary").bold())?;
         writeln!(
             out,
-            "  Changes of backend: {}, under {TALKERS} busy connections ({} in all).\n  {}, {}, {} messages checked.",
+            "  Changes of backend: {}, under {BUSY_CLIENTS} busy connections ({} in all).\n  {}, {}, {} messages checked.",
             changes.len(),
-            HumanCount(tally.connections()),
-            losses(tally.broken(), "connections broken"),
-            losses(tally.failed(), "refused"),
-            HumanCount(tally.messages()),
+            HumanCount(counts.connections()),
+            losses(counts.broken(), "connections broken"),
+            losses(counts.failed(), "refused"),
+            HumanCount(counts.messages()),
         )?;
         if changes.is_empty() {
             return Ok(());
         }
-        let mean = |part: fn(&Change) -> f64| {
+        let mean = |part: fn(&MeasuredChange) -> f64| {
             percent(changes.iter().map(part).sum::<f64>() / changes.len() as f64)
         };
         writeln!(
@@ -133,7 +133,7 @@ fn losses(count: u64, what: &str) -> String {
     if count == 0 { text.green() } else { text.red() }.to_string()
 }
 
-fn backend_row(name: &str, backend: Option<&BackendStatus>, story: &Story) -> String {
+fn backend_row(name: &str, backend: Option<&BackendStatus>, results: &DemoResults) -> String {
     let Some(backend) = backend else {
         return style(format!("{name:9}spare")).dim().to_string();
     };
@@ -145,28 +145,29 @@ fn backend_row(name: &str, backend: Option<&BackendStatus>, story: &Story) -> St
         if backend.state == BackendState::Up { state } else { state.yellow() },
         colour(name).apply_to(bar),
         percent(backend.share),
-        story.visits[0].iter().filter(|met| *met == name).count(),
+        results.visits[0].iter().filter(|met| *met == name).count(),
         backend.traffic.live_flows.unwrap_or(0),
     )
 }
 
 /// The table's first slots, each as its owner's initial, and a mark under those that moved.
-fn table_strip(story: &Story) -> String {
-    let owners = story.slots.iter().take(SLOTS_SHOWN);
+fn table_strip(results: &DemoResults) -> String {
+    let owners = results.slots.iter().take(SLOTS_SHOWN);
     let owners =
         owners.map(|name| colour(name).reverse().apply_to(format!("{name:.1}")).to_string());
-    let marks = story.moved.iter().take(SLOTS_SHOWN).map(|&moved| if moved { '^' } else { ' ' });
+    let marks = results.moved.iter().take(SLOTS_SHOWN).map(|&moved| if moved { '^' } else { ' ' });
     let (owners, marks): (String, String) = (owners.collect(), marks.collect());
     format!("{:9}{owners} …\n{:9}{marks}", style("Slots").bold(), style("Moved").bold())
 }
 
 fn change_headings() -> String {
     let above = format!("{:30}{:^30}", "", "Clients that changed backend");
-    let columns = change_columns(["Change", "Slots moved", "ideal", "Maglev", "mod N", "Broken"]);
+    let columns =
+        change_columns(["MeasuredChange", "Slots moved", "ideal", "Maglev", "mod N", "Broken"]);
     format!("{}\n{}", style(above.trim_end()).bold(), style(columns).bold())
 }
 
-fn change_row(change: &Change) -> String {
+fn change_row(change: &MeasuredChange) -> String {
     change_columns([
         style(change.what.clone()),
         style(percent(change.slots_moved)),

@@ -4,32 +4,32 @@ pub mod peers;
 pub mod routes;
 
 use crate::snapshot::{ServiceSnapshot, Snapshot};
-use routes::Carrier;
+use routes::RouteLifetime;
 use std::{collections::BTreeMap, net::IpAddr};
 
-/// The addresses to announce: those with a service that has a live backend, and whose data plane
-/// is in place.
+/// The addresses to announce, each with the kind of route that it needs. An address is announced
+/// if one of its services has a live backend and a working data plane.
 ///
-/// An address has no carrier while one of its services is not `prepared`. It then stays as it is,
-/// so that neither a restart nor a new service makes a route flap.
+/// The kind is `None` while one of the address's services is not `prepared`. Its route is then
+/// neither added nor removed, so that a restart or a new service does not make it flap.
 pub fn wanted_routes(
     snapshot: &Snapshot,
     prepared: impl Fn(&ServiceSnapshot) -> bool,
     has_packet_path: bool,
-) -> BTreeMap<IpAddr, Option<Carrier>> {
+) -> BTreeMap<IpAddr, Option<RouteLifetime>> {
     let mut wanted = BTreeMap::new();
     for service in &snapshot.services {
         let address = service.config.listener.ip();
-        let carrier = match service.config.mode().is_packet() {
+        let lifetime = match service.config.mode().is_packet() {
             _ if address.is_unspecified() || address.is_loopback() => continue,
             true if !has_packet_path => continue,
             _ if !prepared(service) => None,
             _ if !is_live(service) => continue,
-            true => Some(Carrier::Kernel),
-            false => Some(Carrier::Process),
+            true => Some(RouteLifetime::Kernel),
+            false => Some(RouteLifetime::Process),
         };
-        let so_far: &mut Option<Carrier> = wanted.entry(address).or_insert(carrier);
-        *so_far = so_far.zip(carrier).map(|(one, other)| one.max(other));
+        let so_far: &mut Option<RouteLifetime> = wanted.entry(address).or_insert(lifetime);
+        *so_far = so_far.zip(lifetime).map(|(one, other)| one.max(other));
     }
     wanted
 }

@@ -12,30 +12,31 @@ use std::{
 use tokio::{task::JoinSet, time::timeout};
 
 /// How long a peer has for each service.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// The most that a reply can hold: eight numbers of five digits a slot, and every backend.
-const BYTES_A_SLOT: usize = 52;
-const BYTES_BESIDE: usize = 4 << 20;
+const BYTES_PER_SLOT: usize = 52;
+const OTHER_BYTES: usize = 4 << 20;
 
-/// Lets a balancer know its own reply, so that all can have the same list of peers.
+/// A random id by which a balancer recognises its own reply. So every balancer can have the same
+/// list of peers, itself included.
 static INSTANCE: LazyLock<u32> = LazyLock::new(|| fastrand::u32(..));
 
 /// The reply of `/v1/owners`.
 #[derive(Serialize, Deserialize)]
-pub struct Reply {
+pub struct OwnersReply {
     instance: u32,
     #[serde(flatten)]
     owners: Owners,
 }
 
-impl From<Owners> for Reply {
+impl From<Owners> for OwnersReply {
     fn from(owners: Owners) -> Self {
         Self { instance: *INSTANCE, owners }
     }
 }
 
 /// Asks every peer at once about each service in turn, and hands each answer to `learn`, which
-/// may block. Returns what became of each peer but this balancer itself.
+/// may block. Returns the result for each peer except this balancer itself.
 pub async fn ask(
     peers: Vec<SocketAddr>,
     services: Vec<Arc<config::ServiceConfig>>,
@@ -47,17 +48,17 @@ pub async fn ask(
         tasks.spawn(async move {
             let ((services, learn), mut outcome) = (&*shared, Ok(()));
             for service in services {
-                let reply = match timeout(PATIENCE, fetch(peer, service)).await {
+                let reply = match timeout(TIMEOUT, fetch(peer, service)).await {
                     Ok(Ok(reply)) if reply.instance == *INSTANCE => return None,
                     Ok(reply) => reply,
-                    // One that is silent now would be silent for every other service too.
+                    // A peer that does not answer now would time out for every other service too.
                     Err(error) => return Some((peer, Err(error).context("no answer"))),
                 };
-                let learnt = reply.and_then(|reply| {
+                let learned = reply.and_then(|reply| {
                     tokio::task::block_in_place(|| learn(service, &reply.owners))
                 });
                 outcome =
-                    outcome.and(learnt.with_context(|| format!("service {:?}", service.name)));
+                    outcome.and(learned.with_context(|| format!("service {:?}", service.name)));
             }
             Some((peer, outcome))
         });
@@ -65,8 +66,8 @@ pub async fn ask(
     tasks.join_all().await.into_iter().flatten().collect()
 }
 
-async fn fetch(peer: SocketAddr, service: &config::ServiceConfig) -> anyhow::Result<Reply> {
-    let limit = service.pool.table_size.get() as usize * BYTES_A_SLOT + BYTES_BESIDE;
+async fn fetch(peer: SocketAddr, service: &config::ServiceConfig) -> anyhow::Result<OwnersReply> {
+    let limit = service.pool.table_size.get() as usize * BYTES_PER_SLOT + OTHER_BYTES;
     let query = ServiceQuery { service: Some(service.name.to_string()) };
     Ok(maglev_api::get_from(peer, "/v1/owners", &query, limit).await?)
 }

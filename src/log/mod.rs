@@ -6,8 +6,8 @@
 mod output;
 mod queue;
 
-pub use output::{Failure, Output};
-pub use queue::Queue;
+pub use output::{LineOutput, WriteFailure};
+pub use queue::LineQueue;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -16,18 +16,18 @@ use std::{
 };
 use tracing_subscriber::EnvFilter;
 
-static LOG: OnceLock<Queue<Vec<u8>>> = OnceLock::new();
+static LOG: OnceLock<LineQueue<Vec<u8>>> = OnceLock::new();
 
 /// Sends `tracing`'s events to standard error.
 pub fn start() -> io::Result<()> {
-    let mut output = Output::new(io::stderr().as_fd().try_clone_to_owned()?.into());
+    let mut output = LineOutput::new(io::stderr().as_fd().try_clone_to_owned()?.into());
     let mut reported = 0;
-    let queue = Queue::start("log", move |lines: Vec<Vec<u8>>| {
+    let queue = LineQueue::start("log", move |lines: Vec<Vec<u8>>| {
         let Err(failure) = output.write(&lines) else {
-            let lost = LOG.get().map_or(0, Queue::lost);
+            let lost = LOG.get().map_or(0, LineQueue::lost);
             if lost > reported {
                 let lines = lost - std::mem::replace(&mut reported, lost);
-                tracing::warn!("{lines} lines of this log were lost: it did not take them in time");
+                tracing::warn!("{lines} lines of this log were lost: its reader was too slow");
             }
             return 0;
         };

@@ -10,19 +10,19 @@ use std::{
     io::{self, ErrorKind, Seek, SeekFrom, Write},
 };
 
-pub struct Output {
+pub struct LineOutput {
     file: File,
-    /// Part of a line went out, and could not be taken back.
+    /// Part of a line was written and could not be removed, so the next write starts a new line.
     is_mid_line: bool,
 }
 
-pub struct Failure {
+pub struct WriteFailure {
     /// How many of the lines were not written.
     pub lost: usize,
     pub error: io::Error,
 }
 
-impl Output {
+impl LineOutput {
     pub fn new(file: File) -> Self {
         Self { file, is_mid_line: false }
     }
@@ -35,7 +35,7 @@ impl Output {
     ///
     /// A pipe takes a write of up to `PIPE_BUF` bytes in one piece. So lines go out in groups of
     /// that size, which neither an exit nor the other process of an upgrade can split.
-    pub fn write(&mut self, mut lines: &[Vec<u8>]) -> Result<(), Failure> {
+    pub fn write(&mut self, mut lines: &[Vec<u8>]) -> Result<(), WriteFailure> {
         while !lines.is_empty() {
             let mut size = 0;
             let fitting = lines.iter().take_while(|line| {
@@ -44,7 +44,7 @@ impl Output {
             });
             let (group, rest) = lines.split_at(fitting.count().max(1));
             self.write_whole(group.concat())
-                .map_err(|error| Failure { lost: lines.len(), error })?;
+                .map_err(|error| WriteFailure { lost: lines.len(), error })?;
             lines = rest;
         }
         Ok(())
@@ -59,7 +59,8 @@ impl Output {
             match self.write_some(&text[written..]) {
                 Ok(count) => written += count,
                 Err(error) => {
-                    self.is_mid_line |= written > 0 && self.take_back(written as u64).is_err();
+                    self.is_mid_line |=
+                        written > 0 && self.remove_partial_write(written as u64).is_err();
                     return Err(error);
                 }
             }
@@ -82,8 +83,8 @@ impl Output {
         }
     }
 
-    /// Cuts off the bytes that a full disk had room for, unless others have written after them.
-    fn take_back(&mut self, bytes: u64) -> io::Result<()> {
+    /// Removes the part of a write that fitted on a full disk, unless another process has written since.
+    fn remove_partial_write(&mut self, bytes: u64) -> io::Result<()> {
         let end = self.file.stream_position()?;
         let is_last = self.file.metadata()?.len() == end;
         let start = end.checked_sub(bytes).filter(|_| is_last).ok_or(ErrorKind::Other)?;

@@ -1,8 +1,8 @@
 //! Prometheus metrics.
 //!
-//! Rare events go through the `metrics` recorder. Everything about services and backends is
-//! written from the status at each scrape, so the data planes count in their own way, nothing is
-//! kept between scrapes, and a series goes when its backend does.
+//! Rare events go through the `metrics` recorder. The metrics of services and backends are written
+//! from the status at each scrape. So each data plane can count in its own way, nothing is kept
+//! between scrapes, and a backend's series disappear when the backend is removed.
 
 mod process;
 mod services;
@@ -13,7 +13,7 @@ use maglev_api::Status;
 use metrics::{counter, describe_counter, describe_histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use std::{sync::LazyLock, time::Duration};
-use text::{Kind, Text, labels};
+use text::{MetricKind, MetricsText, labels};
 
 const RELOADS: &str = "maglev_reloads_total";
 
@@ -47,12 +47,12 @@ pub fn reloaded(succeeded: bool) {
 
 /// The body of /metrics.
 pub fn render(status: &Status) -> String {
-    let mut text = Text(RECORDER.render());
+    let mut text = MetricsText(RECORDER.render());
     let version = labels(&[("version", &status.version)]);
-    text.family("build_info", Kind::Gauge, "The running version.").sample(&version, 1);
+    text.family("build_info", MetricKind::Gauge, "The running version.").sample(&version, 1);
     text.gauge("ready", "Whether /healthz answers 200.", status.ready);
     let faults = status.faults.len() as u64;
-    text.gauge("faults", "Things on the host that it has not been able to repair.", faults);
+    text.gauge("faults", "Problems on the host that it has not been able to repair.", faults);
     let reloaded = status.reload_error.is_none();
     text.gauge("last_reload_successful", "Whether the latest reload was accepted.", reloaded);
     text.gauge(
@@ -69,11 +69,11 @@ pub fn render(status: &Status) -> String {
         text.gauge("flow_table_entries", "Entries in use in the kernel's flow table.", table.used);
         text.gauge("flow_table_capacity", "Entries that the flow table can hold.", table.capacity);
         let help = "Packets whose flow found no room in the flow table.";
-        text.family("untracked_packets_total", Kind::Counter, help)
+        text.family("untracked_packets_total", MetricKind::Counter, help)
             .sample("", table.untracked_packets);
     }
     let mut drops =
-        text.family("drops_total", Kind::Counter, "Drops that are not counted by service.");
+        text.family("drops_total", MetricKind::Counter, "Drops that are not counted by service.");
     for (reason, &count) in &status.drops {
         drops.sample(&labels(&[("reason", reason)]), count);
     }

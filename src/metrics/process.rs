@@ -1,16 +1,16 @@
 //! The process's own use of the machine.
 
-use super::text::{Kind, Text};
+use super::text::{MetricKind, MetricsText};
 use rustix::{
     process::{Resource, getrlimit},
     time::{ClockId, clock_gettime},
 };
 use std::{fs, time::Duration};
 
-pub fn write(text: &mut Text, started: u64) {
+pub fn write(text: &mut MetricsText, started: u64) {
     text.gauge("process_start_time_seconds", "When the process started, in Unix time.", started);
     let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
-    text.family("process_cpu_seconds_total", Kind::Counter, "Processor time used.")
+    text.family("process_cpu_seconds_total", MetricKind::Counter, "CPU time used.")
         .sample("", cpu.as_secs_f64());
     if let Some(bytes) = resident_bytes() {
         text.gauge("process_resident_memory_bytes", "Resident memory.", bytes);

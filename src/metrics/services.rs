@@ -1,21 +1,21 @@
 //! The metrics of services and backends, which have the same names in every forward mode.
 
-use super::text::{Kind, Number, Text, labels};
+use super::text::{MetricKind, MetricsText, Number, labels};
 use maglev_api::{BackendState, BackendStatus, Counters, Latency, ServiceStatus};
 use std::collections::HashSet;
 
-/// Things, each with its labels.
+/// Services or backends, each with its labels.
 type Series<'a, T> = [(String, &'a T)];
 
-pub fn write(text: &mut Text, all: &[ServiceStatus]) {
+pub fn write(text: &mut MetricsText, all: &[ServiceStatus]) {
     let services: Vec<_> = all.iter().map(|s| (labels(&[("service", &s.name)]), s)).collect();
     let mut backends = Vec::new();
     for (service_labels, service) in &services {
         // A backend that moved to a new address may still have flows at the old one.
         let mut names = HashSet::with_capacity(service.backends.len());
         for backend in service.backends.iter().filter(|backend| names.insert(&backend.name)) {
-            let own = labels(&[("backend", &backend.name)]);
-            backends.push((format!("{service_labels},{own}"), backend));
+            let own_labels = labels(&[("backend", &backend.name)]);
+            backends.push((format!("{service_labels},{own_labels}"), backend));
         }
     }
     write_services(text, &services);
@@ -25,8 +25,8 @@ pub fn write(text: &mut Text, all: &[ServiceStatus]) {
     write_backends(text, &backends);
 }
 
-fn write_services(text: &mut Text, services: &Series<ServiceStatus>) {
-    let mut info = text.family("service_info", Kind::Gauge, "How a service is configured.");
+fn write_services(text: &mut MetricsText, services: &Series<ServiceStatus>) {
+    let mut info = text.family("service_info", MetricKind::Gauge, "How a service is configured.");
     for (_, s) in services {
         let pairs = [
             ("service", &*s.name),
@@ -61,33 +61,33 @@ fn write_services(text: &mut Text, services: &Series<ServiceStatus>) {
     });
 
     let help = "Packets dropped and flows refused, by reason.";
-    let mut drops = text.family("service_drops_total", Kind::Counter, help);
-    for (own, service) in services {
+    let mut drops = text.family("service_drops_total", MetricKind::Counter, help);
+    for (own_labels, service) in services {
         for (reason, &count) in &service.drops {
-            drops.write("", own, &format!(",{}", labels(&[("reason", reason)])), count);
+            drops.write("", own_labels, &format!(",{}", labels(&[("reason", reason)])), count);
         }
     }
     write_latency(text, services);
 }
 
-fn write_latency(text: &mut Text, services: &Series<ServiceStatus>) {
+fn write_latency(text: &mut MetricsText, services: &Series<ServiceStatus>) {
     let help = "Time taken to connect to a backend.";
-    let mut family = text.family("service_connect_duration_seconds", Kind::Histogram, help);
+    let mut family = text.family("service_connect_duration_seconds", MetricKind::Histogram, help);
     let bounds = Latency::BOUNDS.iter().map(|bound| bound.as_secs_f64().to_string());
     let bounds: Vec<_> = bounds.chain(["+Inf".into()]).map(|le| format!(",le=\"{le}\"")).collect();
-    for (own, service) in services {
+    for (own_labels, service) in services {
         let Some(latency) = service.connect_latency else { continue };
         let mut count = 0;
         for (bound, samples) in bounds.iter().zip(latency.buckets) {
             count += samples;
-            family.write("_bucket", own, bound, count);
+            family.write("_bucket", own_labels, bound, count);
         }
-        family.write("_sum", own, "", latency.sum.as_secs_f64());
-        family.write("_count", own, "", count);
+        family.write("_sum", own_labels, "", latency.sum.as_secs_f64());
+        family.write("_count", own_labels, "", count);
     }
 }
 
-fn write_backends(text: &mut Text, all: &Series<BackendStatus>) {
+fn write_backends(text: &mut MetricsText, all: &Series<BackendStatus>) {
     each(text, all, "backend_up", "Whether its health check passes.", |b| b.healthy);
     each(text, all, "backend_serving", "Whether it takes new flows.", |b| Some(b.serving));
     each(text, all, "backend_draining", "Whether it is draining.", |b| Some(b.draining));
@@ -99,13 +99,18 @@ fn write_backends(text: &mut Text, all: &Series<BackendStatus>) {
     });
 }
 
-fn write_traffic<T>(text: &mut Text, of: &str, all: &Series<T>, traffic: fn(&T) -> &Counters) {
+fn write_traffic<T>(
+    text: &mut MetricsText,
+    of: &str,
+    all: &Series<T>,
+    traffic: fn(&T) -> &Counters,
+) {
     let mut both_ways = |name: &str, help, values: fn(&Counters) -> [u64; 2]| {
-        let mut family = text.family(&format!("{of}_{name}"), Kind::Counter, help);
-        for (own, thing) in all {
-            let [inward, outward] = values(traffic(thing));
-            family.write("", own, ",direction=\"in\"", inward);
-            family.write("", own, ",direction=\"out\"", outward);
+        let mut family = text.family(&format!("{of}_{name}"), MetricKind::Counter, help);
+        for (own_labels, item) in all {
+            let [inward, outward] = values(traffic(item));
+            family.write("", own_labels, ",direction=\"in\"", inward);
+            family.write("", own_labels, ",direction=\"out\"", outward);
         }
     };
     both_ways("bytes_total", "Bytes from clients (in) and to them (out).", |c| {
@@ -121,17 +126,17 @@ fn write_traffic<T>(text: &mut Text, of: &str, all: &Series<T>, traffic: fn(&T) 
     });
 }
 
-/// One sample for each thing that has a value. A name that ends in `_total` is a counter's.
+/// One sample for each item that has a value. A name that ends in `_total` is a counter's.
 fn each<T, N: Into<Number>>(
-    text: &mut Text,
+    text: &mut MetricsText,
     all: &Series<T>,
     name: &str,
     help: &str,
     value: impl Fn(&T) -> Option<N>,
 ) {
-    let kind = if name.ends_with("_total") { Kind::Counter } else { Kind::Gauge };
+    let kind = if name.ends_with("_total") { MetricKind::Counter } else { MetricKind::Gauge };
     let mut family = text.family(name, kind, help);
-    for (own, thing) in all {
-        value(thing).into_iter().for_each(|value| family.sample(own, value));
+    for (own_labels, item) in all {
+        value(item).into_iter().for_each(|value| family.sample(own_labels, value));
     }
 }

@@ -5,40 +5,40 @@ use metrics_exporter_prometheus::formatting::{
 };
 use std::fmt::Write;
 
-pub struct Text(pub String);
+pub struct MetricsText(pub String);
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum MetricKind {
     Counter,
     Gauge,
     Histogram,
 }
 
-impl Text {
+impl MetricsText {
     /// Starts the metric `maglev_NAME`.
-    pub fn family(&mut self, name: &str, kind: Kind, help: &str) -> Family<'_> {
+    pub fn family(&mut self, name: &str, kind: MetricKind, help: &str) -> MetricWriter<'_> {
         let name = format!("maglev_{name}");
         let kind = match kind {
-            Kind::Counter => "counter",
-            Kind::Gauge => "gauge",
-            Kind::Histogram => "histogram",
+            MetricKind::Counter => "counter",
+            MetricKind::Gauge => "gauge",
+            MetricKind::Histogram => "histogram",
         };
         write_help_line(&mut self.0, &name, None, None, help);
         write_type_line(&mut self.0, &name, None, None, kind);
-        Family { text: &mut self.0, name }
+        MetricWriter { text: &mut self.0, name }
     }
 
     pub fn gauge(&mut self, name: &str, help: &str, value: impl Into<Number>) {
-        self.family(name, Kind::Gauge, help).sample("", value);
+        self.family(name, MetricKind::Gauge, help).sample("", value);
     }
 }
 
-pub struct Family<'a> {
+pub struct MetricWriter<'a> {
     text: &'a mut String,
     name: String,
 }
 
-impl Family<'_> {
+impl MetricWriter<'_> {
     pub fn sample(&mut self, labels: &str, value: impl Into<Number>) {
         self.write("", labels, "", value);
     }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     config::{Keyword, Name},
-    log::{Failure, Output, Queue},
+    log::{LineOutput, LineQueue, WriteFailure},
 };
 use anyhow::Context;
 use serde::Serialize;
@@ -51,7 +51,7 @@ fn rfc3339<S: serde::Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::
     out.collect_str(&humantime::format_rfc3339_millis(*time))
 }
 
-pub struct AccessLog(Queue<Line>);
+pub struct AccessLog(LineQueue<Line>);
 
 impl AccessLog {
     /// Appends to `path`, or to standard output for `-`.
@@ -62,8 +62,8 @@ impl AccessLog {
                 .with_context(|| format!("cannot open the access log {}", path.display()))?,
             None => Some(io::stdout().as_fd().try_clone_to_owned()?.into()),
         };
-        let mut writer = Writer { path, output: file.map(Output::new), is_failing: false };
-        Ok(Self(Queue::start("access-log", move |batch| writer.take(&batch))?))
+        let mut writer = Writer { path, output: file.map(LineOutput::new), is_failing: false };
+        Ok(Self(LineQueue::start("access-log", move |batch| writer.take(&batch))?))
     }
 
     pub fn record(&self, flow: &ProxyFlow, end: End) {
@@ -108,7 +108,7 @@ fn append(path: &Path) -> io::Result<Option<File>> {
 
 struct Writer {
     path: Option<PathBuf>,
-    output: Option<Output>,
+    output: Option<LineOutput>,
     is_failing: bool,
 }
 
@@ -117,7 +117,7 @@ impl Writer {
     fn take(&mut self, batch: &[Line]) -> usize {
         self.follow_rotation();
         let failure = self.write(batch).err();
-        if let Some(Failure { error, .. }) = failure.as_ref().filter(|_| !self.is_failing) {
+        if let Some(WriteFailure { error, .. }) = failure.as_ref().filter(|_| !self.is_failing) {
             tracing::warn!("cannot write the access log, so lines are lost: {error}");
         }
         self.is_failing = failure.is_some();
@@ -125,8 +125,8 @@ impl Writer {
         failure.map_or(0, |failure| failure.lost)
     }
 
-    fn write(&mut self, batch: &[Line]) -> Result<(), Failure> {
-        let lose_all = |error| Failure { lost: batch.len(), error };
+    fn write(&mut self, batch: &[Line]) -> Result<(), WriteFailure> {
+        let lose_all = |error| WriteFailure { lost: batch.len(), error };
         let output = self.output.as_mut();
         let output = output.ok_or_else(|| lose_all(io::Error::other("nobody reads the pipe")))?;
         let encode = |line| {
@@ -142,11 +142,11 @@ impl Writer {
         let Some(path) = &self.path else { return };
         let identity = |file: io::Result<fs::Metadata>| file.map(|f| (f.dev(), f.ino())).ok();
         let is_current =
-            |open: &Output| identity(fs::metadata(path)) == identity(open.file().metadata());
+            |open: &LineOutput| identity(fs::metadata(path)) == identity(open.file().metadata());
         if !self.output.as_ref().is_some_and(is_current)
             && let Ok(Some(file)) = append(path)
         {
-            self.output = Some(Output::new(file));
+            self.output = Some(LineOutput::new(file));
         }
     }
 }

@@ -20,7 +20,7 @@ use std::{
 const PER_MESSAGE: usize = 253;
 const CONTROL_ROOM: usize = rustix::cmsg_space!(ScmRights(PER_MESSAGE));
 
-/// One end. Clones share it, and may send from several threads.
+/// One end of the socket. Clones share it, and may send from several threads.
 ///
 /// On the wire, a parcel is three big-endian 64-bit counts (descriptors, JSON bytes, other bytes),
 /// one byte for each group of descriptors, the JSON, and the other bytes.
@@ -43,10 +43,10 @@ impl Channel {
     }
 
     /// How long the other process may keep us waiting at any one step.
-    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
+    pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
         let stream = self.stream();
-        stream.set_read_timeout(Some(patience))?;
-        stream.set_write_timeout(Some(patience))
+        stream.set_read_timeout(Some(timeout))?;
+        stream.set_write_timeout(Some(timeout))
     }
 
     pub fn send(
@@ -104,7 +104,7 @@ fn receive_group(stream: &UnixStream) -> io::Result<Vec<OwnedFd>> {
     Ok(groups.flatten().collect())
 }
 
-/// Memory grows with what comes, not with what was announced.
+/// Allocates as the bytes arrive, so that a wrong `len` cannot use up memory.
 fn read(stream: &UnixStream, len: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     match stream.take(len).read_to_end(&mut bytes)? as u64 == len {

@@ -1,4 +1,5 @@
-//! `maglev upgrade`: how the running process starts its successor, and what they say to each other.
+//! `maglev upgrade`: how the old process starts the new one, its *successor*, and the messages
+//! between them.
 //!
 //! ```text
 //! old process                               new process
@@ -9,10 +10,11 @@
 //! freezes; flows and counters ─►            takes them in, frozen too
 //!                                 ◄─ Ready
 //! Go ─►                                     thaws
-//! lets go, and exits            ◄─ Serving
+//! closes sockets, exits         ◄─ Serving
 //! ```
 //!
-//! Until `Go` the new process moves no byte, so the old one can carry on after any failure.
+//! A frozen proxy holds its flows but forwards nothing. The new process stays frozen until `Go`,
+//! so the old one can carry on after any failure.
 
 mod channel;
 mod reparent;
@@ -36,23 +38,23 @@ use std::{
     time::Duration,
 };
 
-/// The version of this conversation and of all that it carries. A successor must understand every
-/// earlier one, and so speaks first, and the old process checks that its own is among them.
+/// The version of these messages and of all the state that they carry. The new process must
+/// understand every earlier version. It sends its list first, and the old process looks for its own.
 const VERSION: u32 = 1;
 
 /// Set for a successor, whose standard input is then the channel.
-const MARK: &str = "MAGLEV_UPGRADE";
+const UPGRADE_VARIABLE: &str = "MAGLEV_UPGRADE";
 
-/// How long a successor may take over a step while traffic flows.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a successor may take for one step while traffic flows.
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How long a successor may take over a step while traffic waits.
-const PATIENCE_FROZEN: Duration = Duration::from_secs(2);
+/// How long a successor may take for one step while traffic is paused.
+const FROZEN_STEP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the new process tells the old.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Report {
+enum SuccessorMessage {
     Hello { understands: Vec<u32>, identity: ProcessInfo },
     Prepared,
     Ready,
@@ -60,7 +62,7 @@ enum Report {
     Failed(String),
 }
 
-/// The old process's last word.
+/// The old process's last message.
 #[derive(Serialize, Deserialize)]
 struct Go;
 
@@ -86,10 +88,10 @@ impl Successor {
         ensure!(process::id() != 1, "this is process 1, whose exit would end its successor too");
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = own_command()?;
-        let child = command.env(MARK, "1").stdin(OwnedFd::from(theirs)).spawn();
+        let child = command.env(UPGRADE_VARIABLE, "1").stdin(OwnedFd::from(theirs)).spawn();
         let child =
             child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
-        // It holds their end, which would hide the new process's death.
+        // `command` holds the child's end of the socket. While that is open, the child's exit goes unseen.
         drop(command);
         let mut successor = Self {
             channel: Channel::new(ours),
@@ -97,9 +99,9 @@ impl Successor {
             child: Some(child),
             launched: None,
         };
-        successor.channel.set_patience(PATIENCE)?;
-        let Report::Hello { understands, identity } = successor.report()? else {
-            bail!("the new process spoke out of turn");
+        successor.channel.set_timeout(STEP_TIMEOUT)?;
+        let SuccessorMessage::Hello { understands, identity } = successor.receive()? else {
+            bail!("the new process sent an unexpected message");
         };
         ensure!(
             understands.contains(&VERSION),
@@ -113,43 +115,43 @@ impl Successor {
         Ok(successor)
     }
 
-    /// Waits until it can take the flows. From here on traffic waits, so patience is short.
+    /// Waits until it can take the flows. Traffic is paused from then on, so the timeout is short.
     pub fn await_prepared(&self) -> anyhow::Result<()> {
-        self.expect(&Report::Prepared)?;
-        Ok(self.channel.set_patience(PATIENCE_FROZEN)?)
+        self.expect(&SuccessorMessage::Prepared)?;
+        Ok(self.channel.set_timeout(FROZEN_STEP_TIMEOUT)?)
     }
 
     /// Waits until it holds the flows, and tells it to serve them. After `Ok` there is no way back.
     pub fn go(&mut self) -> anyhow::Result<()> {
-        self.expect(&Report::Ready)?;
+        self.expect(&SuccessorMessage::Ready)?;
         self.channel.send(&Go, &[], &[]).map_err(|error| self.explain(error))?;
         (self.child, self.launched) = (None, None);
         Ok(())
     }
 
     pub fn await_serving(&self) -> anyhow::Result<()> {
-        self.channel.set_patience(PATIENCE)?;
-        self.expect(&Report::Serving)
+        self.channel.set_timeout(STEP_TIMEOUT)?;
+        self.expect(&SuccessorMessage::Serving)
     }
 
-    /// Why a send failed. A successor that has gone may have left its reason.
+    /// Why a send failed. A successor that has exited may have sent its reason first.
     pub fn explain(&self, error: io::Error) -> anyhow::Error {
         match error.kind() {
-            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => self.report().err(),
+            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => self.receive().err(),
             _ => None,
         }
         .unwrap_or_else(|| describe(error))
     }
 
-    fn expect(&self, expected: &Report) -> anyhow::Result<()> {
-        ensure!(self.report()? == *expected, "the new process spoke out of turn");
+    fn expect(&self, expected: &SuccessorMessage) -> anyhow::Result<()> {
+        ensure!(self.receive()? == *expected, "the new process sent an unexpected message");
         Ok(())
     }
 
-    fn report(&self) -> anyhow::Result<Report> {
+    fn receive(&self) -> anyhow::Result<SuccessorMessage> {
         match self.channel.receive().map_err(describe)?.value {
-            Report::Failed(why) => bail!("the new process failed: {why}"),
-            report => Ok(report),
+            SuccessorMessage::Failed(why) => bail!("the new process failed: {why}"),
+            message => Ok(message),
         }
     }
 }
@@ -196,7 +198,7 @@ pub struct Predecessor {
 impl Predecessor {
     /// The process that started this one to take over from it, if any did.
     pub fn find() -> anyhow::Result<Option<Self>> {
-        let Some(mark) = env::var_os(MARK) else { return Ok(None) };
+        let Some(mark) = env::var_os(UPGRADE_VARIABLE) else { return Ok(None) };
         let launcher = Launcher::find_or_become(&mark)?;
         let channel = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
         Ok(Some(Self { channel, launcher }))
@@ -205,26 +207,28 @@ impl Predecessor {
     pub fn greet(&self) -> io::Result<()> {
         let identity =
             ProcessInfo { pid: process::id(), version: env!("CARGO_PKG_VERSION").into() };
-        self.tell(&Report::Hello { understands: vec![VERSION], identity })
+        self.send(&SuccessorMessage::Hello { understands: vec![VERSION], identity })
     }
 
     pub fn ask_for_flows(&self) -> io::Result<()> {
-        self.tell(&Report::Prepared)
+        self.send(&SuccessorMessage::Prepared)
     }
 
     /// Returns once the old process has given up the flows for good.
     pub fn await_go(&self) -> io::Result<()> {
         self.launcher.iter().try_for_each(Launcher::end)?;
-        self.tell(&Report::Ready)?;
+        self.send(&SuccessorMessage::Ready)?;
         self.channel.receive::<Go>().map(drop)
     }
 
-    /// Says how the start went, for `maglev upgrade` to show. By now nothing depends on it.
-    pub fn conclude(&self, failure: Option<&anyhow::Error>) {
-        drop(self.tell(&failure.map_or(Report::Serving, |why| Report::Failed(format!("{why:#}")))));
+    /// Tells the old process whether the start succeeded, for `maglev upgrade` to show.
+    pub fn report_result(&self, failure: Option<&anyhow::Error>) {
+        drop(self.send(&failure.map_or(SuccessorMessage::Serving, |why| {
+            SuccessorMessage::Failed(format!("{why:#}"))
+        })));
     }
 
-    fn tell(&self, report: &Report) -> io::Result<()> {
-        self.channel.send(report, &[], &[])
+    fn send(&self, message: &SuccessorMessage) -> io::Result<()> {
+        self.channel.send(message, &[], &[])
     }
 }

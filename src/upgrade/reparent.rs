@@ -8,7 +8,7 @@
 //! upgrade by killing its child. Just before it is ready, the successor ends the launcher, and the
 //! kernel gives the orphan to the service manager. The old balancer needs to know none of this.
 
-use super::{MARK, own_command};
+use super::{UPGRADE_VARIABLE, own_command};
 use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_death_signal};
 use std::{env, ffi::OsStr, io, process, thread, time::Duration};
@@ -17,23 +17,23 @@ pub fn has_service_manager() -> bool {
     env::var_os("NOTIFY_SOCKET").is_some()
 }
 
-/// The successor's parent, while the successor dies with it.
+/// The successor's parent. The successor is killed if this process dies before [`Self::end`].
 pub struct Launcher(Pid);
 
 impl Launcher {
-    /// Takes the value of [`MARK`], which a launcher sets to its own id. In a process that has to
+    /// Takes the value of [`UPGRADE_VARIABLE`], which a launcher sets to its own id. In a process that has to
     /// become the launcher, this returns only errors.
-    pub fn find_or_become(mark: &OsStr) -> anyhow::Result<Option<Self>> {
-        let id = mark.to_str().and_then(|id| id.parse().ok()).filter(|&id| id > 1);
+    pub fn find_or_become(value: &OsStr) -> anyhow::Result<Option<Self>> {
+        let id = value.to_str().and_then(|id| id.parse().ok()).filter(|&id| id > 1);
         if let Some(launcher) = id.and_then(Pid::from_raw) {
             set_parent_process_death_signal(Some(Signal::KILL))?;
-            ensure!(getppid() == Some(launcher), "the upgrade was called off");
+            ensure!(getppid() == Some(launcher), "the upgrade was cancelled");
             return Ok(Some(Self(launcher)));
         }
         if !has_service_manager() {
             return Ok(None);
         }
-        let status = own_command()?.env(MARK, process::id().to_string()).status();
+        let status = own_command()?.env(UPGRADE_VARIABLE, process::id().to_string()).status();
         process::exit(status.context("cannot start the new process")?.code().unwrap_or(1))
     }
 

@@ -1,8 +1,8 @@
 //! Sends requests to a running balancer.
 
 use crate::{
-    Announcements, BackendChanged, BackendCommand, ErrorBody, ExplainQuery, Explanation, NatFlow,
-    Plan, PlanRequest, Reloaded, ServiceQuery, Status, Upgraded,
+    Announcements, BackendChanged, BackendCommand, ErrorBody, ExplainQuery, Explanation,
+    FlowStatus, Plan, PlanRequest, Reloaded, ServiceQuery, Status, Upgraded,
 };
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Method, Request, Response, StatusCode, body::Bytes, client::conn::http1, header};
@@ -21,7 +21,6 @@ pub const SOCKET_TIMEOUT: Duration = Duration::from_mins(5);
 const READY_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
-type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -58,17 +57,17 @@ pub struct Client {
 
 impl Client {
     /// The balancer's status, with every service or with only one.
-    pub fn status(&self, service: Option<&str>) -> Result<Status> {
+    pub fn status(&self, service: Option<&str>) -> Result<Status, ApiError> {
         self.get("/v1/status", &ServiceQuery { service: service.map(Into::into) })
     }
 
     /// The flows under NAT, of every service or of only one.
-    pub fn flows(&self, service: Option<&str>) -> Result<Vec<NatFlow>> {
+    pub fn flows(&self, service: Option<&str>) -> Result<Vec<FlowStatus>, ApiError> {
         self.get("/v1/flows", &ServiceQuery { service: service.map(Into::into) })
     }
 
     /// Fails, with the reason, unless the balancer should be given traffic.
-    pub fn ready(&self) -> Result<()> {
+    pub fn ready(&self) -> Result<(), ApiError> {
         let response = self.call(Method::GET, "/readyz", Vec::new(), READY_TIMEOUT)?;
         if response.status() == StatusCode::SERVICE_UNAVAILABLE {
             let reason = String::from_utf8_lossy(response.body());
@@ -78,45 +77,45 @@ impl Client {
     }
 
     /// Where a client's flow goes, and why.
-    pub fn explain(&self, query: &ExplainQuery) -> Result<Explanation> {
+    pub fn explain(&self, query: &ExplainQuery) -> Result<Explanation, ApiError> {
         self.get("/v1/explain", query)
     }
 
     /// Loads the config file again, and returns once it is live.
-    pub fn reload(&self) -> Result<Reloaded> {
+    pub fn reload(&self) -> Result<Reloaded, ApiError> {
         self.post("/v1/reload", &())
     }
 
     /// What would move if this config were loaded.
-    pub fn plan(&self, config: &PlanRequest) -> Result<Plan> {
+    pub fn plan(&self, config: &PlanRequest) -> Result<Plan, ApiError> {
         self.post("/v1/plan", config)
     }
 
     /// Overrides one backend, and returns once the change is saved and live.
-    pub fn command(&self, command: &BackendCommand) -> Result<BackendChanged> {
+    pub fn command(&self, command: &BackendCommand) -> Result<BackendChanged, ApiError> {
         self.post("/v1/backend", command)
     }
 
     /// Has the installed binary take over, and returns once it serves.
-    pub fn upgrade(&self) -> Result<Upgraded> {
+    pub fn upgrade(&self) -> Result<Upgraded, ApiError> {
         self.post("/v1/upgrade", &())
     }
 
     /// Stops announcing the services' addresses, and returns once routers have had time to act.
-    pub fn withdraw(&self) -> Result<Announcements> {
+    pub fn withdraw(&self) -> Result<Announcements, ApiError> {
         self.post("/v1/withdraw", &())
     }
 
     /// Undoes [`Self::withdraw`].
-    pub fn announce(&self) -> Result<Announcements> {
+    pub fn announce(&self) -> Result<Announcements, ApiError> {
         self.post("/v1/announce", &())
     }
 
-    fn get<T: DeserializeOwned>(&self, path: &str, query: &impl Serialize) -> Result<T> {
+    fn get<T: DeserializeOwned>(&self, path: &str, query: &impl Serialize) -> Result<T, ApiError> {
         decode(self.call(Method::GET, &uri(path, query)?, Vec::new(), SOCKET_TIMEOUT)?)
     }
 
-    fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+    fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T, ApiError> {
         let body = serde_json::to_vec(body).map_err(Cause::from)?;
         decode(self.call(Method::POST, path, body, SOCKET_TIMEOUT)?)
     }
@@ -127,7 +126,7 @@ impl Client {
         uri: &str,
         body: Vec<u8>,
         limit: Duration,
-    ) -> Result<Response<Bytes>> {
+    ) -> Result<Response<Bytes>, ApiError> {
         let socket = self.socket.clone().unwrap_or_else(find_socket);
         let request = Request::builder().method(method).uri(uri).header(header::HOST, "localhost");
         let request = request.body(body.into()).map_err(Cause::from)?;
@@ -146,7 +145,7 @@ pub async fn get_from<T: DeserializeOwned>(
     path: &str,
     query: &impl Serialize,
     max_bytes: usize,
-) -> Result<T> {
+) -> Result<T, ApiError> {
     let request = Request::get(uri(path, query)?).header(header::HOST, address.to_string());
     let request = request.body(Full::default()).map_err(Cause::from)?;
     let stream = TcpStream::connect(address).await.map_err(Cause::from)?;
@@ -190,11 +189,11 @@ async fn send(
     Ok(Response::from_parts(head, Limited::new(body, max_bytes).collect().await?.to_bytes()))
 }
 
-fn decode<T: DeserializeOwned>(response: Response<Bytes>) -> Result<T> {
+fn decode<T: DeserializeOwned>(response: Response<Bytes>) -> Result<T, ApiError> {
     serde_json::from_slice(&successful_body(response)?).map_err(ApiError::BadReply)
 }
 
-fn successful_body(response: Response<Bytes>) -> Result<Bytes> {
+fn successful_body(response: Response<Bytes>) -> Result<Bytes, ApiError> {
     let (status, body) = (response.status(), response.into_body());
     if status.is_success() {
         return Ok(body);

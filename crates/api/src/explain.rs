@@ -24,17 +24,17 @@ pub struct Explanation {
     pub slot: Option<usize>,
     pub table_size: u32,
     /// Backends that come earlier for this slot, but take no new flows.
-    pub passed_over: Vec<Candidate>,
+    pub passed_over: Vec<ExplainedBackend>,
     /// `None` if the flow is refused.
-    pub backend: Option<Candidate>,
+    pub backend: Option<ExplainedBackend>,
     /// Where it would go next, in order.
-    pub fallbacks: Vec<Candidate>,
+    pub fallbacks: Vec<ExplainedBackend>,
     /// Anything else that affects the choice.
     pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Candidate {
+pub struct ExplainedBackend {
     pub name: Name,
     pub address: SocketAddr,
     pub state: BackendState,

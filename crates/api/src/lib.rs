@@ -27,13 +27,13 @@ mod traffic;
 
 pub use client::{ApiError, Client, SOCKET_TIMEOUT, default_sockets, get_from};
 pub use commands::{Action, BackendChanged, BackendCommand, Override, Reloaded, Upgraded};
-pub use explain::{Candidate, ExplainQuery, Explanation};
+pub use explain::{ExplainQuery, ExplainedBackend, Explanation};
 pub use plan::{Plan, PlanRequest, PlannedMove, ServiceChange, ServicePlan, ShareChange};
 pub use status::{
     Announcements, BackendState, BackendStatus, Chains, FaultStatus, LogEntry, OverrideStatus,
     ServiceStatus, Status,
 };
-pub use traffic::{Counters, Drops, FlowTable, Latency, NatFlow};
+pub use traffic::{Counters, Drops, FlowStatus, FlowTable, Latency};
 
 use serde::{Deserialize, Serialize};
 

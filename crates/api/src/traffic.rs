@@ -70,7 +70,7 @@ impl Latency {
 
 /// A flow under NAT.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct NatFlow {
+pub struct FlowStatus {
     pub service: Name,
     pub client: SocketAddr,
     /// What the client connected to.

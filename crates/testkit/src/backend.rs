@@ -14,7 +14,7 @@ use crate::{Host, free_address, uninterrupted};
 /// The datagram that asks a backend who it is.
 const WHO: &[u8] = b"who?";
 
-/// Who answered, and whom it took the client to be. On the wire: `name client\n`.
+/// The backend that answered, and the client's address as it saw it. On the wire: `name client\n`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
     pub name: String,

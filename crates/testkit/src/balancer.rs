@@ -128,7 +128,7 @@ impl Balancer {
         (self.setup.http, self.setup.socket) = (http, socket.into());
     }
 
-    /// Replaces the config file, and tells nobody.
+    /// Replaces the config file, without a reload.
     pub fn write_config(&self, config: &str) {
         self.setup.write(config);
     }

@@ -115,7 +115,7 @@ impl Host {
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    /// Joins `device` here to `peer_device` on `peer` by a veth pair that carries at once.
+    /// Joins `device` here to `peer_device` on `peer` by a veth pair that works by the time this returns.
     #[track_caller]
     pub fn veth(&self, device: &str, peer: &Host, peer_device: &str) {
         let there = peer.path();
@@ -205,7 +205,7 @@ pub fn free_port() -> u16 {
 }
 
 /// A child that another thread is starting holds copies of our sockets for a moment, so the trial
-/// socket never listens, and lets the port's real user bind beside it.
+/// socket never listens, and sets SO_REUSEADDR so that the port can still be bound.
 fn is_unused(port: u16) -> bool {
     let trial = Socket::new(Domain::IPV4, Type::STREAM, None).expect("a socket");
     trial.set_reuse_address(true).expect("SO_REUSEADDR");

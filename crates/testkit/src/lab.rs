@@ -87,7 +87,7 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// The segment's MTU leaves room for any tunnel round the client's 1,500 bytes. The router
+    /// The segment's MTU leaves room for any tunnel around the client's 1,500 bytes. The router
     /// sends the services' traffic to all the balancers.
     #[track_caller]
     pub fn new(balancers: usize, backends: usize) -> Self {
@@ -143,7 +143,7 @@ impl Lab {
     }
 
     /// Has the router choose a flow's balancer by its addresses and ports alone, as hardware does.
-    /// Linux would use a hash that the client's socket leaves on its packets, and changes at will.
+    /// Linux would use a hash that the client's socket leaves on its packets, and can change at any time.
     #[track_caller]
     pub fn hash_by_headers(&self) {
         for family in ["ipv4", "ipv6"] {

@@ -23,9 +23,9 @@ pub struct LoadShape {
     pub newcomers: usize,
     /// The most bytes in one message. Sizes vary from 1 up to this.
     pub message: usize,
-    /// The rest between a long-lived connection's messages.
+    /// The pause between a long-lived connection's messages.
     pub pause: Duration,
-    /// Whether a long-lived connection that fails is made again, after a rest.
+    /// Whether a long-lived connection that fails is made again, after a pause.
     pub reconnect: bool,
     /// Gives each long-lived connection an address of its own, counting from this one. Short ones
     /// take turns at the next 1,024.
@@ -45,7 +45,7 @@ impl Default for LoadShape {
     }
 }
 
-/// What the load has met so far.
+/// The load's results so far.
 #[derive(Clone, Debug, Default)]
 pub struct LoadReport {
     /// Each connection that failed after its backend's greeting, with the cause.

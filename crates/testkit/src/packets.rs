@@ -32,7 +32,7 @@ pub struct Segment {
     pub sequence: u32,
     pub acknowledged: u32,
     pub window: u16,
-    /// Whole words.
+    /// Its length is a multiple of four.
     pub options: Vec<u8>,
     pub data: Vec<u8>,
 }

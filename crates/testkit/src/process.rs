@@ -17,7 +17,7 @@ pub struct Process {
     description: String,
     child: Child,
     /// Leads the child's process group, and kills that group if we die without dropping anything.
-    warden: Child,
+    watchdog: Child,
     output: NamedTempFile,
 }
 
@@ -25,7 +25,7 @@ impl Process {
     /// Starts `command`, and keeps what it writes to standard output and standard error.
     #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
-        let warden = Command::new("sh")
+        let watchdog = Command::new("sh")
             .args(["-c", "read _; kill -KILL 0"])
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
@@ -40,10 +40,10 @@ impl Process {
             .stdin(Stdio::null())
             .stdout(sink())
             .stderr(sink())
-            .process_group(warden.id() as i32)
+            .process_group(watchdog.id() as i32)
             .spawn()
             .unwrap_or_else(|error| panic!("cannot start {description}: {error}"));
-        Self { description, child, warden, output }
+        Self { description, child, watchdog, output }
     }
 
     pub fn id(&self) -> u32 {
@@ -62,7 +62,7 @@ impl Process {
 
     /// How the program ended, if it has.
     pub fn exited(&mut self) -> Option<ExitStatus> {
-        self.child.try_wait().expect("asking after a child")
+        self.child.try_wait().expect("checking a child's status")
     }
 
     /// Waits for the program to end by itself.
@@ -84,8 +84,8 @@ impl Process {
 
     /// Kills the program and its descendants, with no chance to clean up.
     pub fn kill(&mut self) {
-        // The warden is reaped only on drop, so until then the group's id cannot be another's.
-        let _ = kill_process_group(Pid::from_child(&self.warden), Signal::KILL);
+        // The watchdog is reaped only on drop, so until then the group's id cannot be another's.
+        let _ = kill_process_group(Pid::from_child(&self.watchdog), Signal::KILL);
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
@@ -94,7 +94,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         self.kill();
-        let _ = self.warden.wait();
+        let _ = self.watchdog.wait();
         if std::thread::panicking() {
             let output = self.output();
             let lines: Vec<_> = output.lines().collect();

@@ -27,8 +27,8 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     wait_for(what, || condition().then_some(()));
 }
 
-/// Repeats `call` while it is interrupted. A socket with a timeout is, now and then, when a child
-/// ends while another thread is starting one.
+/// Repeats `call` while it is interrupted. That can happen to a socket with a timeout, when a child
+/// process ends while another thread is starting one.
 pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     loop {
         match call() {

@@ -32,52 +32,52 @@ pub fn files<S: Clone + Send + Sync + 'static>() -> Router<S> {
     })
 }
 
-/// One service in full and a line on each other, so that a poll stays small on a large balancer.
+/// One service in full and a summary of each of the others, so that a poll stays small on a large balancer.
 #[derive(Serialize)]
 pub struct Overview {
-    services: Vec<Summary>,
+    services: Vec<ServiceSummary>,
     status: Status,
-    strip: Option<Strip>,
+    strip: Option<SlotSample>,
 }
 
 #[derive(Serialize)]
-struct Summary {
+struct ServiceSummary {
     name: Name,
     serving: usize,
     failing: usize,
     backends: usize,
 }
 
-/// Evenly spaced slots, each the first of a stretch of the table.
+/// Evenly spaced slots of the table, which the dashboard draws as a strip.
 #[derive(Serialize)]
-struct Strip {
+struct SlotSample {
     slots: Vec<usize>,
     owners: Vec<Name>,
-    shift: Option<LastShift>,
+    shift: Option<LastMoves>,
 }
 
 #[derive(Serialize)]
-struct LastShift {
+struct LastMoves {
     seconds_ago: u64,
     before: Vec<Name>,
     moved: Vec<usize>,
 }
 
 impl Overview {
-    /// Of the service called `name`, else of the first.
+    /// Shows the service called `name` in full, or the first service if there is no name.
     pub fn gather(daemon: &Handle, name: Option<&str>) -> anyhow::Result<Self> {
         let snapshot = &daemon.view().snapshot;
         let named = name.map(|name| find_service(snapshot, name)).transpose()?;
         let shown = named.or(snapshot.services.first().map(|first| &**first));
         Ok(Self {
-            services: snapshot.services.iter().map(|service| Summary::of(service)).collect(),
+            services: snapshot.services.iter().map(|service| ServiceSummary::of(service)).collect(),
             status: status(daemon, shown.map(|service| &*service.config.name))?,
-            strip: shown.filter(|service| !service.slots().is_empty()).map(Strip::of),
+            strip: shown.filter(|service| !service.slots().is_empty()).map(SlotSample::of),
         })
     }
 }
 
-impl Summary {
+impl ServiceSummary {
     fn of(ServiceSnapshot { config, backends, .. }: &ServiceSnapshot) -> Self {
         Self {
             name: config.name.clone(),
@@ -88,9 +88,9 @@ impl Summary {
     }
 }
 
-impl Strip {
+impl SlotSample {
     fn of(service: &ServiceSnapshot) -> Self {
-        let shift = service.last_moves.as_ref().map(|shift| LastShift {
+        let shift = service.last_moves.as_ref().map(|shift| LastMoves {
             seconds_ago: shift.at.elapsed().as_secs(),
             before: shift.before.clone(),
             moved: shift.moved.clone(),

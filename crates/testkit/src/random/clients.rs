@@ -17,7 +17,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::Mode;
-use super::journal::{Excuse, Journal};
+use super::journal::{ExpectedFault, Journal};
 use crate::lab::Family::V4;
 use crate::reactor::Reactor;
 use crate::rig::{UDP_PORT, split_reply};
@@ -155,7 +155,7 @@ impl Flow<'_> {
         let is_refusal = self.backend.is_none() && error.kind() == io::ErrorKind::ConnectionReset;
         if is_refusal
             && *mode == Mode::Proxy
-            && journal.is_excused(&Excuse::NoNetwork, self.good_at)
+            && journal.is_excused(&ExpectedFault::NoNetwork, self.good_at)
         {
             return journal.count("refused while the proxy had no network");
         }
@@ -295,14 +295,14 @@ impl Flow<'_> {
         Ok(None)
     }
 
-    /// Checks who answered, and whom it took the client to be.
+    /// Checks which backend answered, and which client address it saw.
     fn meet(&mut self, Identity { name, client }: Identity) -> io::Result<()> {
         let Shared { mode, journal, .. } = self.shared;
         if mode.is_direct_return() && Some(client) != self.local {
             return Err(io::Error::other(format!("MISDELIVERED: a reply for {client}")));
         }
         if let Some(earlier) = self.backend.clone().filter(|earlier| *earlier != name) {
-            if !journal.is_excused(&Excuse::BackendDown(earlier), self.good_at) {
+            if !journal.is_excused(&ExpectedFault::BackendDown(earlier), self.good_at) {
                 return Err(io::Error::other(format!("it moved to backend {name}")));
             }
             journal.count("UDP moves from a backend that was down");

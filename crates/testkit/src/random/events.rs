@@ -10,7 +10,7 @@ use fastrand::Rng;
 use strum::{Display, EnumString, VariantArray};
 use tempfile::TempDir;
 
-use super::journal::{Excuse, Journal};
+use super::journal::{ExpectedFault, Journal};
 use super::{BACKENDS, Mode};
 use crate::lab::{Family::V4, PORT};
 use crate::rig::{CHECK_PORT, Rig, UDP_PORT, is_served, pin_dir};
@@ -226,10 +226,10 @@ impl Operator {
         if let Some(n) = (0..BACKENDS).find(|&n| !self.rig.is_healthy(n)) {
             self.journal.event(format!("the check port of backend {n} opens"));
             self.rig.set_healthy(n, true);
-            self.journal.end_excuse(&Excuse::BackendDown(n.to_string()), RECOVERY);
+            self.journal.end_excuse(&ExpectedFault::BackendDown(n.to_string()), RECOVERY);
         } else {
             self.journal.event(format!("the check port of backend {n} closes"));
-            self.journal.begin_excuse(Excuse::BackendDown(n.to_string()));
+            self.journal.begin_excuse(ExpectedFault::BackendDown(n.to_string()));
             self.rig.set_healthy(n, false);
         }
         Ok(())
@@ -253,10 +253,10 @@ impl Operator {
     /// Cuts the host off for a moment, and then restores its settings as a network manager would.
     fn outage(&mut self, cut: &str, restore: &str) -> Outcome {
         let seconds = f64::from(self.rng.u8(..150)) / 1000.0;
-        self.journal.begin_excuse(Excuse::NoNetwork);
+        self.journal.begin_excuse(ExpectedFault::NoNetwork);
         let route = "ip route replace default via 10.0.0.1";
         let outcome = self.damage(&format!("{cut}; sleep {seconds}; {restore}; {route}"));
-        self.journal.end_excuse(&Excuse::NoNetwork, Duration::ZERO);
+        self.journal.end_excuse(&ExpectedFault::NoNetwork, Duration::ZERO);
         outcome
     }
 
@@ -264,7 +264,7 @@ impl Operator {
     fn damage(&self, script: &str) -> Outcome {
         self.journal.event(script.into());
         let start = Instant::now();
-        let all_down = (0..BACKENDS).map(|n| Excuse::BackendDown(n.to_string()));
+        let all_down = (0..BACKENDS).map(|n| ExpectedFault::BackendDown(n.to_string()));
         all_down.clone().for_each(|excuse| self.journal.begin_excuse(excuse));
         self.rig.host().sh(script);
         let outcome = repaired("new connections are not served", || {

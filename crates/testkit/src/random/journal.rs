@@ -10,7 +10,7 @@ use super::Options;
 
 /// Something that the run does on purpose, and that a correct balancer cannot hide from clients.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Excuse {
+pub enum ExpectedFault {
     /// The balancer may see this backend as down, so its UDP flows may move.
     BackendDown(String),
     /// The balancer's host has no network, so the proxy may refuse new connections.
@@ -30,7 +30,7 @@ struct Entries {
     /// Each with the time from the last sign of health until the failure was seen.
     failures: Vec<(Range<Instant>, String)>,
     /// Each with its end, once that is known.
-    excuses: Vec<(Excuse, Option<Instant>)>,
+    excuses: Vec<(ExpectedFault, Option<Instant>)>,
     counts: BTreeMap<String, u64>,
 }
 
@@ -64,26 +64,26 @@ impl Journal {
         !self.entries().failures.is_empty()
     }
 
-    pub fn begin_excuse(&self, excuse: Excuse) {
+    pub fn begin_excuse(&self, excuse: ExpectedFault) {
         self.entries().excuses.push((excuse, None));
     }
 
-    /// Ends the latest excuse of this kind, `after` this much more time.
-    pub fn end_excuse(&self, excuse: &Excuse, after: Duration) {
+    /// Ends the latest expected fault of this kind, `after` this much more time.
+    pub fn end_excuse(&self, excuse: &ExpectedFault, after: Duration) {
         let mut entries = self.entries();
         let open = entries.excuses.iter_mut().rfind(|(e, end)| e == excuse && end.is_none());
         open.expect("the excuse has begun").1 = Some(Instant::now() + after);
     }
 
-    /// Takes back the latest excuse of this kind, which was not needed after all.
-    pub fn cancel_excuse(&self, excuse: &Excuse) {
+    /// Removes the latest expected fault of this kind, which did not happen after all.
+    pub fn cancel_excuse(&self, excuse: &ExpectedFault) {
         let excuses = &mut self.entries().excuses;
         let open = excuses.iter().rposition(|(e, end)| e == excuse && end.is_none());
         excuses.remove(open.expect("the excuse has begun"));
     }
 
     /// Whether `excuse` held at any time between `since` and now.
-    pub fn is_excused(&self, excuse: &Excuse, since: Instant) -> bool {
+    pub fn is_excused(&self, excuse: &ExpectedFault, since: Instant) -> bool {
         let entries = self.entries();
         entries.excuses.iter().any(|(e, end)| e == excuse && end.is_none_or(|end| end >= since))
     }

@@ -11,7 +11,7 @@ const ALLOCATED_FOR: usize = 3;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
-pub enum Family {
+pub enum AlgorithmName {
     /// Maglev's table
     Maglev,
     /// A ring with virtual nodes
@@ -32,7 +32,7 @@ pub enum Family {
     Allocated,
 }
 
-impl Family {
+impl AlgorithmName {
     pub fn has_points(self) -> bool {
         matches!(self, Self::Ring | Self::Allocated)
     }
@@ -42,7 +42,7 @@ impl Family {
     }
 
     /// Whether a service can use it.
-    pub fn serves(self) -> bool {
+    pub fn is_for_services(self) -> bool {
         self == Self::Nginx || self.fill(0).is_some()
     }
 
@@ -63,7 +63,10 @@ impl Family {
         slots: Option<u32>,
         points: Option<u32>,
     ) -> anyhow::Result<Algorithm> {
-        ensure!(!as_table || self.serves(), "services cannot use {self}: leave out --as-table");
+        ensure!(
+            !as_table || self.is_for_services(),
+            "services cannot use {self}: leave out --as-table"
+        );
         let tokens = points.unwrap_or(Ring::DEFAULT_TOKENS);
         let points = points.unwrap_or(Ring::DEFAULT_POINTS);
         let table = |fill| {
