@@ -2,6 +2,7 @@
 
 mod browser;
 mod dashboard;
+mod imports;
 mod keepalived;
 mod manual;
 mod monitoring;
