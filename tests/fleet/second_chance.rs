@@ -226,7 +226,7 @@ fn chains_outlive_the_daemon_and_a_reload_may_not_lose_them() {
     for keys in ["table_size = 1013", "table_size = 1009\nhash_on = \"source\""] {
         balancer.write_config(&config.replace("table_size = 1009", keys));
         let refusal = balancer.command(&["reload"]).output().unwrap().stderr;
-        assert!(String::from_utf8_lossy(&refusal).contains("would break the connections"));
+        assert!(String::from_utf8_lossy(&refusal).contains("would break the flows"));
     }
     echo(&stream, 1000).unwrap();
 }
