@@ -7,9 +7,9 @@ mod site;
 
 use flows::{Flow, check_all, with_traffic};
 use maglev_testkit::{Balancer, Signal, stdout_of, wait_until};
-use serde_json::Value;
+use serde_json::{Value, json};
 use site::{Mode, Site, TestService};
-use std::{path::PathBuf, process::Command};
+use std::{collections::BTreeMap, path::PathBuf, process::Command};
 
 /// These backends are drained one after the other, so some slots move twice. For a while, a packet
 /// that has no flow entry goes to one earlier owner of its slot, which would hide a lost entry.
@@ -65,7 +65,7 @@ fn take_over(commit: &str, way: Way, hook: &str) {
     let after = balancer.status();
     assert_eq!(after["version"], env!("CARGO_PKG_VERSION"));
     assert_eq!(after["overrides"], before["overrides"]);
-    assert_no_count_fell(&before["drops"], &after["drops"], "drops");
+    assert_no_count_fell(&all_drops(&before), &all_drops(&after), "drops");
     for service in &kept {
         assert_same_table_and_counts(&before, &after, service);
         wait_for_live_flows(&balancer, service, &quiet);
@@ -130,6 +130,17 @@ fn assert_same_table_and_counts(
     assert_eq!(after["draining"], true, "{name}");
     assert_ne!(before["traffic"]["bytes_in"], 0, "{name}");
     assert_no_count_fell(&before["traffic"], &after["traffic"], &format!("{name}/{QUIET}"));
+}
+
+/// Drops by reason. Releases differ in whether they count a drop for its service.
+fn all_drops(status: &Value) -> Value {
+    let mut sums = BTreeMap::<_, u64>::new();
+    for part in status["services"].as_array().unwrap().iter().chain([status]) {
+        for (reason, count) in part["drops"].as_object().unwrap() {
+            *sums.entry(reason).or_default() += count.as_u64().unwrap();
+        }
+    }
+    json!(sums)
 }
 
 fn assert_no_count_fell(before: &Value, after: &Value, what: &str) {
