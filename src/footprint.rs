@@ -91,7 +91,9 @@ fn in_process(current: &Config, next: &Config) -> u64 {
 fn in_kernel(current: &Config, next: &Config) -> u64 {
     let services = changed(current, next).map(|(_, new)| new).filter(|s| s.mode().is_packet());
     let tables: u64 = services.map(|service| slots(&service.pool) * KERNEL_PER_SLOT).sum();
-    tables + flow_tables(next).saturating_sub(flow_tables(current))
+    // Flows move to tables of a new size while the old ones are still there.
+    let kept = if current.packet.flows == next.packet.flows { flow_tables(current) } else { 0 };
+    tables + flow_tables(next).saturating_sub(kept)
 }
 
 fn flow_tables(config: &Config) -> u64 {

@@ -6,13 +6,19 @@
 #![no_main]
 
 use maglev_packet::{
-    Address, Buffer, Scratch, Tables, Tuple, Verdict, agent,
-    backend::{Backend, Hop, Id, Identity, Macs},
-    balance, chain, probe,
-    service::{Directory, Flags, Listener, Service, Settings},
-    table::Table,
-    tables::{Map, Row, Sizes},
-    tunnel::Mode,
+    Verdict,
+    agent::{self, Scratch},
+    stages::{balance, probe},
+    state::{
+        Arrays, Map, Row, ServiceAddress,
+        backend::{BackendId, BackendIdentity, BackendRow},
+        chain,
+        directory::Directory,
+        probes,
+        service::{Flags, ServiceRow, ServiceSettings},
+        slots::SlotTable,
+    },
+    wire::{Address, Buffer, Hop, Macs, Mode, Tuple},
 };
 use maglev_testkit::{lab::Family, packets::*};
 use std::{
@@ -32,11 +38,15 @@ struct Small {
     now: Cell<u32>,
 }
 
-impl Tables for Small {
+impl Arrays for Small {
     fn row<const WORDS: usize>(&self, map: Map, index: u32) -> Option<&Row<WORDS>> {
         let rows = self.arrays[map as usize].as_chunks().0;
         let is_hashed = matches!(map, Map::Recent | Map::Fragments);
         rows.get(if is_hashed { index as usize % rows.len() } else { index as usize })
+    }
+
+    fn rows(&self, map: Map) -> u32 {
+        if map == Map::Sessions { 8 } else { 1 }
     }
 
     fn now(&self) -> u32 {
@@ -51,6 +61,10 @@ impl Tables for Small {
         word.compare_exchange(old, new, Relaxed, Relaxed).is_ok()
     }
 
+    fn set_bits(&self, word: &AtomicU64, bits: u64) {
+        word.fetch_or(bits, Relaxed);
+    }
+
     fn repeat<F: FnMut() -> bool>(&self, limit: u32, step: &mut F) {
         (0..limit).all(|_| step());
     }
@@ -62,24 +76,23 @@ fn tables() -> Small {
     let zeros = |&map: &Map| (0..rows(map) * map.words()).map(|_| AtomicU64::new(0)).collect();
     let tables = Small { arrays: Map::ALL.iter().map(zeros).collect(), now: Cell::new(1 << 22) };
     let (root, directory) = (tables.root().unwrap(), Directory { start: 1, rows: 150 });
-    root.set_sizes(Sizes { flows: 1, sessions: 8, session_index: 1 });
     root.set_host_ports(1030, 65535);
     directory.publish(root);
     let arena = |row: u32| &tables.arrays[Map::Arena as usize][row as usize * 8..];
-    let list = |listener: &Listener, settings: &Settings| {
+    let list = |listener: &ServiceAddress, settings: &ServiceSettings| {
         let row = directory.places(&listener.key()).find(|&row| arena(row)[2].load(Relaxed) == 0);
-        Service(tables.row(Map::Arena, row.unwrap()).unwrap()).write(&listener.key(), settings);
+        ServiceRow(tables.row(Map::Arena, row.unwrap()).unwrap()).write(&listener.key(), settings);
     };
-    let (mut id, mut free) = (Id::FIRST, 160);
+    let (mut id, mut free) = (BackendId::FIRST, 160);
     for family in Family::BOTH {
         let address = family.service().ip().into();
-        list(&Listener::of_address(address), &Settings::default());
+        list(&ServiceAddress::of_address(address), &ServiceSettings::default());
         for (protocol, (port, mode)) in
             [6, 17].into_iter().flat_map(|p| (1..).zip(MODES).map(move |m| (p, m)))
         {
-            let service = Listener { address, port, protocol };
-            let backend = Backend::get(&tables, id).unwrap();
-            backend.assign(&Identity {
+            let service = ServiceAddress { address, port, protocol };
+            let backend = BackendRow::get(&tables, id).unwrap();
+            backend.assign(&BackendIdentity {
                 service,
                 address: family.backend(0).ip().into(),
                 port: 80,
@@ -93,27 +106,27 @@ fn tables() -> Small {
                 vlan: port % 2,
             });
             backend.set_idle_timeout(100);
-            probe::register(&tables, id.0, protocol, 80, id);
-            let table = Table::new(1, 1, |_| free);
+            probes::register(&tables, id.0, protocol, 80, id);
+            let table = SlotTable::new(1, 1, |_| free);
             table.write(&arena(free)[..16], &[id], &[0]);
             // One word serves as a history's summary, and as a chain of three.
-            arena(free + 2)[0].store(Id::pack([Id(3), id, id, id]), Relaxed);
+            arena(free + 2)[0].store(BackendId::pack([BackendId(3), id, id, id]), Relaxed);
             let flags = Flags::default()
                 .with(Flags::TRACKING, mode != Mode::Gue)
                 .with(Flags::NAT, mode == Mode::Nat);
             let (history, chains) = if mode == Mode::Gue { (0, free + 2) } else { (free + 2, 0) };
             list(
                 &service,
-                &Settings {
+                &ServiceSettings {
                     flags,
                     table,
                     history,
                     chains,
                     idle_timeout: 100,
-                    ..Settings::default()
+                    ..ServiceSettings::default()
                 },
             );
-            (id, free) = (Id(id.0 + 1), free + 3);
+            (id, free) = (BackendId(id.0 + 1), free + 3);
         }
     }
     tables

@@ -124,12 +124,16 @@ impl Handle {
 /// Refuses a config that differs in what only a new process can change.
 fn check_settings(old: &Config, new: &Config) -> anyhow::Result<()> {
     let in_kernel = |config: &Config| config.services.iter().any(|s| s.mode().is_packet());
+    let same_size = crate::config::PacketSettings { flows: old.packet.flows, ..new.packet.clone() };
     let fixed = [
         ("[admin]", old.admin != new.admin),
         ("`threads`", old.proxy.threads != new.proxy.threads),
         ("`access_log`", old.proxy.access_log != new.proxy.access_log),
         ("`route_table`", old.fleet.route_table != new.fleet.route_table),
-        ("[packet]", old.packet != new.packet && in_kernel(old) && in_kernel(new)),
+        (
+            "[packet], except for `flows`",
+            old.packet != same_size && in_kernel(old) && in_kernel(new),
+        ),
     ];
     match fixed.into_iter().find(|&(_, changed)| changed) {
         Some((what, _)) => bail!("a reload cannot change {what}: restart, or use `maglev upgrade`"),

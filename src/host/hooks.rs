@@ -108,14 +108,13 @@ impl Place {
             let program =
                 options.and_then(|o| find!(o, TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => *id));
             let is_first_chain = find!(attributes, TcAttribute::Chain(1..) => ()).is_none();
+            let is_ours = |handle| is_bpf && handle == u32::from(HANDLE);
             match u32::from(header.handle) {
-                handle if is_bpf && handle == u32::from(HANDLE) => {
-                    if priority % 2 == self.usual_priority() % 2 {
-                        found.ours = program.map(|program| (priority, program));
-                        return found;
-                    }
+                handle if is_ours(handle) && priority % 2 == self.usual_priority() % 2 => {
+                    found.ours = program.map(|program| (priority, program));
+                    return found;
                 }
-                0 if is_bpf => {}
+                handle if is_ours(handle) || is_bpf && handle == 0 => {}
                 _ if is_first_chain => {
                     let can_share = is_bpf && header.info as u16 == ALL_PROTOCOLS;
                     found.rival.get_or_insert(Rival { priority, can_share });

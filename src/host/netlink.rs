@@ -1,4 +1,4 @@
-//! Requests to the kernel's routing socket, and news from it.
+//! Requests to the kernel's routing socket, and its reports of changes.
 
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkPayload,
@@ -52,7 +52,7 @@ impl Netlink {
             datagram.clear();
             self.0.recv(&mut datagram, 0)?;
             for bytes in messages(&datagram) {
-                // An object of a kind that the library cannot read is none of ours.
+                // Skip objects that the library cannot read. We use no such kind.
                 let Ok(answer) = NetlinkMessage::deserialize(bytes) else { continue };
                 match answer.payload {
                     NetlinkPayload::InnerMessage(message) => answers.push(message),

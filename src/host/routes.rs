@@ -27,7 +27,7 @@ pub struct Way {
 
 impl Way {
     /// One way for each of `sources` that the host could send from to `to`, or else one with no
-    /// source. The kernel tells no route from an address that the host does not hold.
+    /// source. The kernel cannot look up a route from an address that the host does not hold.
     pub fn all(interfaces: &Interfaces, sources: &[IpAddr], to: IpAddr) -> Vec<Self> {
         let held = sources.iter().filter(|from| interfaces.local_addresses().contains(from));
         let ways = held.filter(|from| from.is_ipv4() == to.is_ipv4());
@@ -121,7 +121,7 @@ fn ip(address: &RouteAddress) -> Option<IpAddr> {
 #[derive(Clone, Copy, Debug)]
 pub struct Known {
     pub mac: [u8; 6],
-    /// The kernel has no doubt of it.
+    /// The kernel has confirmed it lately, or it is permanent.
     pub is_fresh: bool,
 }
 

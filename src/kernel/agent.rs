@@ -18,7 +18,7 @@ use aya::{
     },
 };
 use ipnet::IpNet;
-use maglev_packet::{Address, agent::List};
+use maglev_packet::{agent::List, wire::Address};
 use std::{collections::BTreeSet, net::IpAddr, os::fd::AsFd};
 
 const PROGRAM: &str = "maglev_agent";

@@ -46,7 +46,7 @@ pub fn client_side(config: &config::PacketSettings, interfaces: &Interfaces) -> 
 }
 
 /// What attaching needs.
-pub struct Site<'a> {
+pub struct HostView<'a> {
     pub netlink: &'a Netlink,
     pub interfaces: &'a Interfaces,
     pub pins: &'a Pins,
@@ -71,12 +71,12 @@ struct Card {
 
 impl Attachments {
     /// Chooses each card's hook. What an earlier run chose stands, unless `config` forbids it.
-    pub fn choose(site: &Site, config: &config::PacketSettings) -> Self {
+    pub fn choose(host: &HostView, config: &config::PacketSettings) -> Self {
         let (mut served, mut accelerated) = (BTreeSet::new(), BTreeMap::new());
-        let client_side = client_side(config, site.interfaces);
-        for interface in site.interfaces.iter() {
-            let program = interface.xdp.filter(|&id| is_our_xdp(Some(site.pins), id));
-            let has_tc = Place::Ingress.occupant(site.netlink, interface).is_some();
+        let client_side = client_side(config, host.interfaces);
+        for interface in host.interfaces.iter() {
+            let program = interface.xdp.filter(|&id| is_our_xdp(Some(host.pins), id));
+            let has_tc = Place::Ingress.occupant(host.netlink, interface).is_some();
             let is_client_side = client_side.contains(&interface.index);
             let stays = config.interfaces.is_none() || is_client_side;
             let is_trusted = || {
@@ -123,27 +123,27 @@ impl Attachments {
     /// those by which backends are reached. Returns what could not be corrected.
     pub fn keep(
         &mut self,
-        site: &Site,
+        host: &HostView,
         programs: &mut Programs,
         exits: &BTreeSet<u32>,
         with_probes: bool,
     ) -> Vec<Fault> {
-        let client_side = client_side(&self.config, site.interfaces);
-        let exists = |index: &u32| site.interfaces.get(*index).is_some();
+        let client_side = client_side(&self.config, host.interfaces);
+        let exists = |index: &u32| host.interfaces.get(*index).is_some();
         self.served.retain(exists);
         self.accelerated.retain(|index, _| exists(index));
         let names = self.config.interfaces.iter().flatten();
-        let missing = names.filter_map(|name| site.interfaces.ethernet(name).err());
+        let missing = names.filter_map(|name| host.interfaces.ethernet(name).err());
         let mut faults: Vec<_> = missing.map(|error| Fault::outage(&error)).collect();
 
         let wanted = &(&self.served | &client_side) | exits;
-        for interface in wanted.iter().filter_map(|&index| site.interfaces.get(index)) {
+        for interface in wanted.iter().filter_map(|&index| host.interfaces.get(index)) {
             let index = interface.index;
             let places = [Place::Ingress].into_iter().chain(with_probes.then_some(Place::Egress));
             let kept = places
                 .into_iter()
-                .try_for_each(|at| keep_tc(site, programs, interface, at, &mut faults));
-            if let Err(error) = offloads::turn_lro_off(site.interfaces, interface).and(kept) {
+                .try_for_each(|at| keep_tc(host, programs, interface, at, &mut faults));
+            if let Err(error) = offloads::turn_lro_off(host.interfaces, interface).and(kept) {
                 // A bridge that some other tool has just made is not how clients arrive.
                 let is_needed = self.serves(index) || exits.contains(&index);
                 let stops_traffic = is_needed || self.config.interfaces.is_some();
@@ -155,7 +155,7 @@ impl Attachments {
                 self.accelerated.entry(index).or_default();
             }
             let Some(card) = self.accelerated.get_mut(&index) else { continue };
-            match card.keep(site, programs, interface) {
+            match card.keep(host, programs, interface) {
                 Err(error) if self.config.hook == Hook::Auto && card.program.is_none() => {
                     tracing::info!("{} has the packet path at TC alone: {error:#}", interface.name);
                     self.accelerated.remove(&index);
@@ -171,8 +171,8 @@ impl Attachments {
     }
 
     /// Takes our programs from the places where the config no longer wants them.
-    pub fn prune(&self, site: &Site, with_probes: bool) -> anyhow::Result<()> {
-        detach(site, |index, place| match place {
+    pub fn prune(&self, host: &HostView, with_probes: bool) -> anyhow::Result<()> {
+        detach(host, |index, place| match place {
             Place::Xdp => self.accelerated.contains_key(&index),
             _ => self.serves(index) && (place == Place::Ingress || with_probes),
         })
@@ -182,7 +182,7 @@ impl Attachments {
 impl Card {
     fn keep(
         &mut self,
-        site: &Site,
+        host: &HostView,
         programs: &mut Programs,
         card: &Interface,
     ) -> anyhow::Result<()> {
@@ -199,7 +199,7 @@ impl Card {
                 self.attempts += 1;
             }
         }
-        attach(site, programs, card, Place::Xdp)?;
+        attach(host, programs, card, Place::Xdp)?;
         self.program = Some(id);
         Ok(())
     }
@@ -207,15 +207,15 @@ impl Card {
 
 /// Another tool's filter that cannot be got ahead of is a fault, though it may do no harm.
 fn keep_tc(
-    site: &Site,
+    host: &HostView,
     programs: &mut Programs,
     on: &Interface,
     at: Place,
     faults: &mut Vec<Fault>,
 ) -> anyhow::Result<()> {
-    let filters = at.filters(site.netlink, on.index);
+    let filters = at.filters(host.netlink, on.index);
     if filters.ours != Some((at.priority(&filters), programs.id(program_at(at))?)) {
-        return attach(site, programs, on, at);
+        return attach(host, programs, on, at);
     }
     faults.extend(filters.rival().map(|priority| {
         Fault::warning(&anyhow::anyhow!(
@@ -231,16 +231,21 @@ fn program_at(place: Place) -> &'static str {
     PLACES.into_iter().find(|&(known, _)| known == place).expect("it is listed").1
 }
 
-fn attach(site: &Site, programs: &mut Programs, on: &Interface, at: Place) -> anyhow::Result<()> {
+fn attach(
+    host: &HostView,
+    programs: &mut Programs,
+    on: &Interface,
+    at: Place,
+) -> anyhow::Result<()> {
     let name = program_at(at);
     let program = programs.get(name)?;
-    let attached = at.attach(site.netlink, on.index, program.fd()?.as_fd());
+    let attached = at.attach(host.netlink, on.index, program.fd()?.as_fd());
     attached.map_err(|error| refusal(on, at, &error))?;
     if at != Place::Egress {
         let hook = if at == Place::Xdp { "XDP" } else { "TC" };
         tracing::info!("attached the packet path at {hook} on {}", on.name);
     }
-    programs.pin(name, site.pins)
+    programs.pin(name, host.pins)
 }
 
 /// The driver's own words, where it gave any, say what it needs.
@@ -280,17 +285,17 @@ pub fn find_attached(
 }
 
 /// Takes our programs from every place but those that `stay`.
-pub fn detach(site: &Site, stay: impl Fn(u32, Place) -> bool) -> anyhow::Result<()> {
+pub fn detach(host: &HostView, stay: impl Fn(u32, Place) -> bool) -> anyhow::Result<()> {
     for (place, name) in PLACES {
-        for interface in site.interfaces.iter().filter(|i| !stay(i.index, place)) {
-            let occupant = place.occupant(site.netlink, interface);
-            if occupant.is_some_and(|id| place != Place::Xdp || is_our_xdp(Some(site.pins), id)) {
-                let detached = place.detach(site.netlink, interface.index);
+        for interface in host.interfaces.iter().filter(|i| !stay(i.index, place)) {
+            let occupant = place.occupant(host.netlink, interface);
+            if occupant.is_some_and(|id| place != Place::Xdp || is_our_xdp(Some(host.pins), id)) {
+                let detached = place.detach(host.netlink, interface.index);
                 detached.with_context(|| format!("cannot take {name} from {}", interface.name))?;
             }
         }
-        if !site.interfaces.iter().any(|interface| stay(interface.index, place)) {
-            site.pins.remove(name);
+        if !host.interfaces.iter().any(|interface| stay(interface.index, place)) {
+            host.pins.remove(name);
         }
     }
     Ok(())

@@ -8,8 +8,10 @@ use crate::{
         routes::{Route, Way},
     },
 };
-use maglev_packet::tunnel::GUE_PORT;
+use maglev_packet::wire::gue;
 use std::{collections::BTreeSet, fmt::Write, net::IpAddr};
+
+const GUE_PORT: u16 = gue::PORT;
 
 /// A script for the backends of every service in `config`. It is read, not run, by its user.
 pub fn backend_setup(config: &Config) -> anyhow::Result<String> {
@@ -74,7 +76,7 @@ fn steps(
     let agent = format!("maglev agent --interface IFACE --allow{}", words(senders));
     if service.has_second_chance() {
         steps.push(
-            "# Second chance needs the agent. Allow every balancer and every backend.".into(),
+            "# Second chance needs the agent. AllowList every balancer and every backend.".into(),
         );
         steps.push(agent + &words(backends));
         return steps;

@@ -1,10 +1,10 @@
-//! What stands between this host and forwarding, each with its fix.
+//! Finds what would keep this host from forwarding, and says how to fix it.
 
 use super::{
     attach,
     hops::{Hops, Surveyed},
     pins, programs,
-    store::roster,
+    store::ids,
 };
 use crate::{
     config::{self, Config, ForwardMode, Keyword},
@@ -15,7 +15,10 @@ use crate::{
     },
 };
 use anyhow::ensure;
-use maglev_packet::{Address, chain, nat};
+use maglev_packet::{
+    state::{backend::FIRST_PORT, chain},
+    wire::{Address, gue_chain},
+};
 use rustix::thread::CapabilitySet;
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -99,7 +102,7 @@ pub(super) fn obstacles(
         && !service.forwarding.preserves_client()
         && shares_ports
         && let Ok((first, last)) = host::own_ports()
-        && first.saturating_sub(nat::FIRST_PORT) + (u16::MAX - last) < FEWEST_PORTS
+        && first.saturating_sub(FIRST_PORT) + (u16::MAX - last) < FEWEST_PORTS
     {
         found.push(format!(
             "NAT needs source ports that the host leaves alone, and the host takes {first} to {last}: \
@@ -189,8 +192,8 @@ fn headroom(
 ) -> Option<String> {
     let family = Address::from(to).family();
     let chain =
-        if service.has_second_chance() { chain::wire_len(chain::MAX_LEN, family) } else { 0 };
-    let needed = arriving + (roster::mode(service.mode())?.overhead(family) + chain) as u32;
+        if service.has_second_chance() { gue_chain::len(chain::MAX_LEN, family) } else { 0 };
+    let needed = arriving + (ids::mode(service.mode())?.overhead(family) + chain) as u32;
     let (name, mtu, forward) =
         (&all.get(route.via.interface)?.name, route.mtu, service.mode().word());
     (mtu < needed).then(|| {

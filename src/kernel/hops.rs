@@ -2,7 +2,7 @@
 
 use super::{
     Maps,
-    store::roster::{self, Roster},
+    store::ids::{self, BackendIds},
 };
 use crate::{
     config,
@@ -14,8 +14,8 @@ use crate::{
     snapshot::Snapshot,
 };
 use maglev_packet::{
-    backend::{Hop, Id, Macs},
-    tunnel::Mode,
+    state::backend::BackendId,
+    wire::{Hop, Macs, Mode},
 };
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -31,7 +31,7 @@ pub type Surveyed = (IpAddr, Result<Route, NoRoute>);
 
 #[derive(Default)]
 pub struct Hops {
-    ways: HashMap<Id, Way>,
+    ways: HashMap<BackendId, Way>,
     routes: HashMap<Way, Result<Route, NoRoute>>,
     /// The routes of a coming change's new backends, kept from its check until it is made.
     candidates: HashMap<Way, Result<Route, NoRoute>>,
@@ -49,7 +49,7 @@ impl Hops {
         &mut self,
         netlink: &Netlink,
         interfaces: &Interfaces,
-        roster: &Roster,
+        backend_ids: &BackendIds,
         snapshot: &Snapshot,
         all: bool,
     ) -> Vec<Neighbour> {
@@ -59,10 +59,10 @@ impl Hops {
         self.ways.clear();
         let configs = snapshot.services.iter().map(|service| &service.config);
         let sources: HashMap<_, _> =
-            configs.map(|c| (roster::listener(c), c.forwarding.source_addresses())).collect();
-        for (id, member) in roster.members() {
-            let sources = sources.get(&member.identity.service).copied().unwrap_or_default();
-            let way = Way::all(interfaces, sources, member.address().ip())[0];
+            configs.map(|c| (ids::listener(c), c.forwarding.source_addresses())).collect();
+        for (id, known) in backend_ids.backends() {
+            let sources = sources.get(&known.identity.service).copied().unwrap_or_default();
+            let way = Way::all(interfaces, sources, known.address().ip())[0];
             self.ways.insert(id, way);
             self.routes.entry(way).or_insert_with(|| {
                 let known = old.remove(&way);
@@ -121,9 +121,9 @@ impl Hops {
         Ok(())
     }
 
-    /// Has the host ask after the next hops that it doubts.
+    /// Makes the host confirm the next hops whose entries are stale or missing.
     pub fn solicit(&self, netlink: &Netlink) {
-        // A failure means that the interface is down or gone, of which there will be news.
+        // A failure means that the interface is down or gone, and the kernel will report that.
         self.doubtful.iter().for_each(|hop| drop(hop.solicit(netlink)));
     }
 
@@ -149,15 +149,15 @@ impl Hops {
         &self,
         maps: &Maps,
         interfaces: &Interfaces,
-        roster: &Roster,
+        backend_ids: &BackendIds,
         exit: impl Fn(u32) -> (u32, u16),
     ) {
-        for (id, member) in roster.members() {
-            let (record, address) = (maps.backend(id), member.address().ip());
+        for (id, known) in backend_ids.backends() {
+            let (record, address) = (maps.backend(id), known.address().ip());
             let route = self.ways.get(&id).and_then(|way| self.routes.get(way)?.as_ref().ok());
             // A router would send an unwrapped packet back to the service's address, which is here.
             let route = route
-                .filter(|route| member.identity.mode != Mode::L2 || route.via.address == address);
+                .filter(|route| known.identity.mode != Mode::L2 || route.via.address == address);
             let Some(route) = route else {
                 record.set_hop(&Hop { interface: 0, ..record.hop() });
                 continue;

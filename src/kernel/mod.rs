@@ -4,15 +4,17 @@
 pub mod agent;
 mod attach;
 mod backend_setup;
-mod census;
 pub mod check;
 mod engine;
+mod flow_count;
 mod hops;
 mod maps;
 mod offline;
+mod pinned;
 mod pins;
 pub mod programs;
 mod report;
+mod session_move;
 mod sessions;
 mod steering;
 mod store;
@@ -20,10 +22,11 @@ mod upkeep;
 
 pub use backend_setup::backend_setup;
 pub use engine::detach;
-pub use maps::{Capacity, Maps};
+pub use maps::{Capacity, Maps, TableSizes};
 pub use offline::Offline;
 pub use pins::pin_folder;
 pub use report::Flow;
+pub use session_move::SessionMove;
 pub use steering::{Steered, Steering};
 pub use store::Owners;
 
@@ -36,10 +39,10 @@ use crate::{
     plane::{Commit, DataPlane, Fault, Feedback, PlaneTraffic, RemovedBackend},
     snapshot::Snapshot,
 };
-use census::Census;
 use engine::Engine;
-use maglev_packet::Tuple;
-use report::Cast;
+use flow_count::FlowCount;
+use maglev_packet::wire::Tuple;
+use report::TrafficReader;
 use std::{
     net::SocketAddr,
     os::unix::net::UnixDatagram,
@@ -48,7 +51,7 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
-use store::roster::Member;
+use store::ids::KnownBackend;
 
 /// Does nothing, and needs no privileges, until a snapshot has a service for it.
 ///
@@ -56,10 +59,10 @@ use store::roster::Member;
 pub struct PacketPath {
     shared: Arc<Shared>,
     /// Wakes the upkeep thread, once there is one.
-    bell: Mutex<Option<UnixDatagram>>,
-    /// Stands in for the engine during an upgrade and a shutdown. Counters that read zero for a
-    /// moment would look to Prometheus like a restart and then a flood.
-    last_cast: Mutex<Option<Cast>>,
+    waker: Mutex<Option<UnixDatagram>>,
+    /// Reads the counters while there is no engine, during an upgrade and a shutdown. If they read
+    /// zero for a moment, Prometheus would see a restart and then a burst of traffic.
+    last_reader: Mutex<Option<TrafficReader>>,
     /// Whether a snapshot has been prepared. Only the first can find what another run left.
     has_begun: AtomicBool,
 }
@@ -86,8 +89,8 @@ impl PacketPath {
             Arc::new(Shared { engine: Mutex::new(None), steering: Arc::default(), feedback });
         Self {
             shared,
-            bell: Mutex::new(None),
-            last_cast: Mutex::new(None),
+            waker: Mutex::new(None),
+            last_reader: Mutex::new(None),
             has_begun: false.into(),
         }
     }
@@ -95,8 +98,8 @@ impl PacketPath {
     /// Whether a service has flows here.
     pub fn usage(&self, service: &config::ServiceConfig) -> Usage {
         let maps = self.shared.with_engine(|engine| engine.maps().clone());
-        let usage = |census| self.shared.with_engine(|e| e.usage(&census, &FlowNeeds::of(service)));
-        maps.map(|maps| Census::take(&maps)).and_then(usage).unwrap_or(Usage::Idle)
+        let usage = |count| self.shared.with_engine(|e| e.usage(&count, &FlowNeeds::of(service)));
+        maps.map(|maps| FlowCount::of_all_rows(&maps)).and_then(usage).unwrap_or(Usage::Idle)
     }
 
     pub fn steering(&self) -> Arc<Steering> {
@@ -105,7 +108,7 @@ impl PacketPath {
 
     /// The open NAT flows of one service, or of all.
     pub fn flows(&self, service: Option<&str>) -> Vec<Flow> {
-        let mut flows = self.cast(service).map_or_else(Vec::new, |cast| cast.flows());
+        let mut flows = self.reader(service).map_or_else(Vec::new, |reader| reader.flows());
         flows.retain(|flow| service.is_none_or(|name| name == &*flow.service));
         flows
     }
@@ -118,11 +121,11 @@ impl PacketPath {
         to: SocketAddr,
     ) -> Option<(Name, SocketAddr)> {
         self.shared.with_engine(|engine| {
-            let id = maglev_packet::locate(
+            let id = maglev_packet::stages::locate(
                 &**engine.maps(),
                 &Tuple::new(service.listener.protocol, client, to),
             )?;
-            engine.store.roster.get(id).map(|member| (member.name.clone(), member.address()))
+            engine.store.backend_ids.get(id).map(|known| (known.name.clone(), known.address()))
         })?
     }
 
@@ -142,37 +145,37 @@ impl PacketPath {
         learnt.unwrap_or(Ok(()))
     }
 
-    /// It may hold more services than `only`.
-    fn cast(&self, only: Option<&str>) -> Option<Cast> {
+    /// The reader may have more services than the one that `only` names.
+    fn reader(&self, only: Option<&str>) -> Option<TrafficReader> {
         let engine = self.shared.engine();
-        engine.as_ref().map(|engine| engine.cast(only)).or_else(|| self.last_cast().clone())
+        engine.as_ref().map(|engine| engine.reader(only)).or_else(|| self.last_reader().clone())
     }
 
-    fn last_cast(&self) -> MutexGuard<'_, Option<Cast>> {
-        self.last_cast.lock().expect("no panic under this lock")
+    fn last_reader(&self) -> MutexGuard<'_, Option<TrafficReader>> {
+        self.last_reader.lock().expect("no panic under this lock")
     }
 
     /// Takes the engine out, and keeps the means to read its counters.
-    fn let_go(&self) -> Option<Engine> {
+    fn take_engine(&self) -> Option<Engine> {
         let mut running = self.shared.engine();
         let engine = running.take()?;
-        *self.last_cast() = Some(engine.cast(None));
+        *self.last_reader() = Some(engine.reader(None));
         Some(engine)
     }
 
     /// Starts the upkeep thread if need be, and wakes it.
-    fn ring(&self) -> anyhow::Result<()> {
-        let mut bell = self.bell.lock().expect("no panic under this lock");
-        if bell.is_none() {
+    fn wake(&self) -> anyhow::Result<()> {
+        let mut waker = self.waker.lock().expect("no panic under this lock");
+        if waker.is_none() {
             let ((ours, theirs), monitor) = (UnixDatagram::pair()?, Monitor::open()?);
             [&ours, &theirs].into_iter().try_for_each(|end| end.set_nonblocking(true))?;
             let shared = Arc::downgrade(&self.shared);
             let thread = std::thread::Builder::new().name("maglev-upkeep".into());
             thread.spawn(move || upkeep::run(&shared, &monitor, &theirs))?;
-            *bell = Some(ours);
+            *waker = Some(ours);
         }
-        // A full queue means that it has been rung already.
-        drop(bell.as_ref().map(|bell| bell.send(&[0])));
+        // A full queue means that it has been woken already.
+        drop(waker.as_ref().map(|waker| waker.send(&[0])));
         Ok(())
     }
 }
@@ -187,7 +190,7 @@ impl DataPlane for PacketPath {
             Some(_) => None,
             // The monitor opens first, so that no change on the host falls between the two.
             None if is_needed => {
-                Some(self.ring().and_then(|()| Engine::start(&next.config, self.steering()))?)
+                Some(self.wake().and_then(|()| Engine::start(&next.config, self.steering()))?)
             }
             None if is_first => Engine::leftover(&next.config, self.steering())?,
             None => None,
@@ -201,22 +204,24 @@ impl DataPlane for PacketPath {
         let next = next.clone();
         Ok(Box::new(move || {
             let outcome = match running.take().or(fresh) {
-                Some(engine) if is_needed => running.insert(engine).apply(&next).and(self.ring()),
+                Some(engine) if is_needed => running.insert(engine).apply(&next).and(self.wake()),
                 // No config is empty, so this undoes a start that failed.
                 Some(engine) if next.services.is_empty() => engine.stop(),
                 engine => engine.map_or(Ok(()), Engine::retire),
             };
-            outcome.map(|()| drop(self.last_cast().take()))
+            outcome.map(|()| drop(self.last_reader().take()))
         }))
     }
 
     fn removed_backends(&self) -> Vec<RemovedBackend> {
         let removed = |engine: &mut Engine| {
             let retired = engine.store.backends().take_while(|(_, m, _)| m.retired.is_some());
-            let report = |(id, member, service): (_, &Member, Option<&config::ServiceConfig>)| {
-                let (address, replies) = (member.address(), sessions::replies(engine.maps(), id));
-                Some(RemovedBackend { service: service?.name.clone(), address, replies })
-            };
+            let report =
+                |(id, known, service): (_, &KnownBackend, Option<&config::ServiceConfig>)| {
+                    let (address, replies) =
+                        (known.address(), sessions::replies(engine.maps(), id));
+                    Some(RemovedBackend { service: service?.name.clone(), address, replies })
+                };
             retired.filter_map(report).collect()
         };
         self.shared.with_engine(removed).unwrap_or_default()
@@ -227,17 +232,17 @@ impl DataPlane for PacketPath {
     }
 
     fn traffic(&self, only: Option<&str>) -> PlaneTraffic {
-        self.cast(only).map_or_else(PlaneTraffic::default, Cast::traffic)
+        self.reader(only).map_or_else(PlaneTraffic::default, TrafficReader::traffic)
     }
 
     /// The kernel goes on forwarding, and the next snapshot adopts its state again.
     fn lend(&self) {
-        self.let_go();
+        self.take_engine();
     }
 
     fn stop(&self) {
         self.shared.steering.set(None);
-        if let Some(Err(error)) = self.let_go().map(Engine::stop) {
+        if let Some(Err(error)) = self.take_engine().map(Engine::stop) {
             tracing::error!("{error:#}");
         }
     }

@@ -1,14 +1,18 @@
 //! A packet path with no interfaces, which is handed frames one by one: for tests and benchmarks.
 
 use super::{
-    Capacity, Maps,
-    census::Census,
+    Capacity, Maps, TableSizes,
+    flow_count::{FlowCount, FlowCounter},
+    maps::Clock,
     programs::{self, Programs},
-    report::Cast,
+    report::TrafficReader,
     store::Store,
 };
 use crate::{config::ServiceConfig, plane::PlaneTraffic, snapshot::Snapshot};
-use maglev_packet::backend::Hop;
+use maglev_packet::{
+    state::{Arrays, Map},
+    wire::Hop,
+};
 use std::{
     net::IpAddr,
     sync::{
@@ -30,22 +34,22 @@ impl Offline {
     pub fn native(snapshot: &Snapshot, clock: Arc<AtomicU32>) -> anyhow::Result<Self> {
         let capacity = capacity(snapshot, 1);
         let maps = Maps::in_memory(&capacity, move || clock.load(Ordering::Relaxed));
-        Ok(Self::new(Arc::new(maps), None, &capacity))
+        Ok(Self::new(Arc::new(maps), None))
     }
 
-    /// The kernel's programs and arrays, sized for `snapshot`. Nothing is pinned or attached.
-    pub fn in_kernel(snapshot: &Snapshot) -> anyhow::Result<Self> {
+    /// The kernel's programs and arrays, sized for `snapshot`. Nothing is pinned or attached. Their
+    /// time is the kernel's, unless there is a `clock` to give to [`Programs::set_test_time`].
+    pub fn in_kernel(snapshot: &Snapshot, clock: Option<Arc<AtomicU32>>) -> anyhow::Result<Self> {
         programs::check_privileges()?;
-        let capacity = capacity(snapshot, programs::cpus()?);
-        let programs = Programs::load(&capacity, None)?;
-        Ok(Self::new(programs.maps.clone(), Some(programs), &capacity))
+        let clock = clock.map(|clock| Arc::new(move || clock.load(Ordering::Relaxed)) as Clock);
+        let programs = Programs::unpinned(&capacity(snapshot, programs::cpus()?), clock)?;
+        Ok(Self::new(programs.maps.clone(), Some(programs)))
     }
 
-    fn new(maps: Arc<Maps>, programs: Option<Programs>, capacity: &Capacity) -> Self {
+    fn new(maps: Arc<Maps>, programs: Option<Programs>) -> Self {
         // One secret for all, so that runs can be compared.
-        maps.head().initialise(0x5eed);
-        maps.head().set_sizes(capacity.tables);
-        maps.head().set_host_ports(32768, 60999);
+        maps.root_row().initialise(0x5eed);
+        maps.root_row().set_host_ports(32768, 60999);
         Self { store: Store::adopt(&maps), maps, programs, snapshot: Arc::default() }
     }
 
@@ -58,13 +62,13 @@ impl Offline {
         // No packet is in flight between calls.
         self.store.reclaim(self.store.retired());
         let staged = self.store.stage(&self.maps, snapshot, &Default::default())?;
-        let rows = self.maps.rows(maglev_packet::tables::Map::Arena);
+        let rows = self.maps.rows(Map::Arena);
         anyhow::ensure!(
             staged.rows() <= rows,
             "the snapshot needs more room than the first one left"
         );
-        for (id, member) in self.store.roster.members() {
-            let (hop, source) = route(member.address().ip());
+        for (id, known) in self.store.backend_ids.backends() {
+            let (hop, source) = route(known.address().ip());
             self.maps.backend(id).set_source(source.into());
             self.maps.backend(id).set_hop(&hop);
         }
@@ -87,12 +91,13 @@ impl Offline {
     /// Frees the ids that nothing refers to, and returns how many are still in use.
     pub fn tidy(&mut self) -> usize {
         self.store.listeners().iter().for_each(|listener| self.store.age(&self.maps, listener));
-        self.store.tidy(&self.maps, &Census::take(&self.maps));
-        self.store.roster.members().count()
+        self.store.tidy(&self.maps, &FlowCount::of_all_rows(&self.maps));
+        self.store.backend_ids.backends().count()
     }
 
     pub fn traffic(&self) -> PlaneTraffic {
-        Cast::new(&self.store, &self.maps, &self.snapshot, None).traffic()
+        let counter = FlowCounter::new(self.maps.clone(), true).into();
+        TrafficReader::new(&self.store, counter, &self.snapshot, None).traffic()
     }
 }
 
@@ -102,5 +107,5 @@ fn capacity(snapshot: &Snapshot, cpus: u32) -> Capacity {
     let per_slot = |config: &ServiceConfig| if config.has_second_chance() { 10 } else { 3 };
     let rows = configs.map(|config| config.pool.table_size.get() / 16 * per_slot(config) + 64);
     let arena_rows = rows.sum::<u32>() + (1 << 16);
-    Capacity { arena_rows, tables: Capacity::tables_for(snapshot), cpus }
+    Capacity { arena_rows, tables: TableSizes::needed_by(snapshot), cpus }
 }

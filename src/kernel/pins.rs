@@ -1,13 +1,12 @@
 //! The folder in a BPF file system that keeps the packet path's state while no daemon runs.
 
 use super::{
-    programs::{TC, XDP, loaded},
+    programs::{TC, XDP},
     store::LONGEST_FLOW,
 };
 use crate::sys::mapping::namespace_cookie;
 use anyhow::{Context, bail};
-use aya::{maps::MapData, programs::ProgramInfo};
-use maglev_packet::tables::Map;
+use aya::programs::ProgramInfo;
 use rustix::{
     fs::statfs,
     mount::{MountFlags, mount},
@@ -90,10 +89,6 @@ impl Pins {
         pin_folder(pin_dir).is_ok_and(|folder| folder.join(XDP).exists())
     }
 
-    pub fn has_maps(&self) -> bool {
-        Map::ALL.iter().all(|map| self.path(map.name()).exists())
-    }
-
     /// The program that is pinned as `name`, if it has this id.
     pub fn program(&self, name: &str, id: u32) -> Option<ProgramInfo> {
         ProgramInfo::from_pin(self.path(name)).ok().filter(|program| program.id() == id)
@@ -121,20 +116,6 @@ impl Pins {
 
     pub fn remove(&self, name: &str) {
         drop(fs::remove_file(self.path(name)));
-    }
-
-    /// Pins the maps of a program that is still attached though its pins are elsewhere, or gone, as
-    /// they are when their file system was private to the last daemon (`ip netns exec` does that).
-    pub fn recover(&self, program: u32) -> anyhow::Result<()> {
-        let program = loaded(program).context("finding its tables takes CAP_SYS_ADMIN")?;
-        for id in program.map_ids()?.unwrap_or_default() {
-            let map = MapData::from_id(id)?;
-            let info = map.info()?;
-            if let Some(ours) = Map::ALL.iter().find(|map| info.name_as_str() == Some(map.name())) {
-                self.replace(ours.name(), |path| map.pin(path))?;
-            }
-        }
-        Ok(())
     }
 
     /// Frees what balancers of other namespaces left on a clean exit, once every flow in it must

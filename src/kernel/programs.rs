@@ -1,25 +1,25 @@
 //! Loads the embedded eBPF object, over new maps or over those that an earlier load left pinned.
 
 use super::{
-    maps::{self, Capacity, Maps, Words},
+    maps::{self, Capacity, Clock, Maps},
+    pinned::{self, PinnedMaps},
     pins::Pins,
 };
-use crate::sys::mapping::SharedWords;
 use anyhow::{Context, bail, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Array, ArrayOfMaps, MapData, ProgramArray},
     programs::{Program, ProgramInfo, TestRun, TestRunOptions, loaded_programs},
 };
-use maglev_packet::tables::{LAYOUT_VERSION, Map, jiffy_scale};
+use maglev_packet::{
+    stages::Stage,
+    state::{Map, clock::jiffy_scale},
+};
 use rustix::{
     thread::{CapabilitySet, capabilities},
     time::{ClockId, clock_getres},
 };
-use std::{
-    os::fd::AsFd,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 static BALANCER: &[u8] = aya::include_bytes_aligned!("balancer.o");
 pub(super) static AGENT: &[u8] = aya::include_bytes_aligned!("agent.o");
@@ -28,9 +28,14 @@ pub(super) static AGENT: &[u8] = aya::include_bytes_aligned!("agent.o");
 pub const XDP: &str = "maglev_xdp";
 pub const TC: &str = "maglev_tc";
 pub const PROBE: &str = "maglev_probe";
-const SECOND_STAGE: &str = "maglev_xdp_2";
-/// The array through which XDP jumps to that.
+/// The programs that XDP reaches by tail calls, and the array that holds them.
+const XDP_STAGES: [(Stage, &str); 3] = [
+    (Stage::Classify, "maglev_classify"),
+    (Stage::Direct, "maglev_direct"),
+    (Stage::NatForward, "maglev_nat"),
+];
 const STAGES: &str = "MAGLEV_STAGES";
+const JIFFY: &str = "MAGLEV_JIFFY";
 const CLOCK: &str = "maglev_clock";
 
 pub struct Programs {
@@ -40,51 +45,82 @@ pub struct Programs {
 }
 
 impl Programs {
-    /// Loads the object. A pinned map of the size asked for is used as it is. Any other is made
-    /// anew and pinned, and a new arena or new counters start as a copy of the old.
-    pub(super) fn load(capacity: &Capacity, pins: Option<&Pins>) -> anyhow::Result<Self> {
-        let pinned = pins.map(Pinned::open).transpose()?.unwrap_or_default();
-        let is_kept = |map| pinned.rows(map) == Some(capacity.rows(map));
-        // The coarse clock moves once a jiffy.
-        let scale = jiffy_scale(clock_getres(ClockId::MonotonicCoarse).try_into()?);
-        // One loader serves both loads, since making one parses all the kernel's types.
+    /// Loads the object. A pinned map is used as it is if `capacity` allows. Any other is made anew,
+    /// and a new arena or new counters start as a copy of the old. Nothing is pinned here.
+    pub(super) fn load(capacity: &Capacity, pins: &Pins) -> anyhow::Result<Self> {
+        let pinned = PinnedMaps::open(pins)?;
+        let is_kept = |map| capacity.keeps(map, |map| pinned.rows(map));
+        let (mut loader, scale) = (EbpfLoader::new(), kernel_jiffy_scale()?);
+        let clock = kernel_clock(loader.btf(None).override_global(JIFFY, &scale, true))?;
+        let kept = Map::ALL.iter().filter(|&&map| is_kept(map));
+        let programs = Self::new(loader, capacity, clock, kept.map(|&map| (map, pins)))?;
+
+        let maps = &programs.maps;
+        for map in
+            [Map::Arena, Map::Counters, Map::ServiceDrops].into_iter().filter(|&map| !is_kept(map))
+        {
+            maps::fill(maps.words(map), maps::read(pinned.words(map)));
+        }
+        if pinned.rows(Map::Arena) == 0 {
+            let mut secret = [0; 8];
+            rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
+            maps.root_row().initialise(u64::from_ne_bytes(secret));
+        }
+        Ok(programs)
+    }
+
+    /// Loads the object over new maps. With a `test_clock`, the programs' time is whatever was last
+    /// given to [`Self::set_test_time`].
+    pub(super) fn unpinned(capacity: &Capacity, test_clock: Option<Clock>) -> anyhow::Result<Self> {
         let mut loader = EbpfLoader::new();
-        loader.btf(None).override_global("MAGLEV_JIFFY", &scale, true);
-        let clock = clock(&mut loader)?;
-        for &map in Map::ALL {
-            loader.map_max_entries(map.name(), capacity.rows(map));
-            if let Some(pins) = pins.filter(|_| is_kept(map)) {
-                loader.map_pin_path(map.name(), pins.path(map.name()));
-            }
+        let scale = if test_clock.is_some() { 0 } else { kernel_jiffy_scale()? };
+        loader.btf(None).override_global(JIFFY, &scale, true);
+        let clock = test_clock.map_or_else(|| kernel_clock(&mut loader), Ok)?;
+        Self::new(loader, capacity, clock, [].into_iter())
+    }
+
+    /// It takes the loader that made the clock, since making a loader parses all the kernel's types.
+    fn new<'a>(
+        loader: EbpfLoader,
+        capacity: &Capacity,
+        clock: Clock,
+        kept: impl Iterator<Item = (Map, &'a Pins)>,
+    ) -> anyhow::Result<Self> {
+        let rows: Vec<_> = Map::ALL.iter().map(|&map| capacity.rows(map)).collect();
+        let names: Vec<_> = Map::ALL.iter().map(|&map| pinned::name(map)).collect();
+        let mut loader = loader;
+        loader.override_global("MAGLEV_ROWS", &rows[..], true);
+        names.iter().zip(&rows).for_each(|(name, &rows)| _ = loader.map_max_entries(name, rows));
+        for (map, pins) in kept {
+            let name = &names[map as usize];
+            loader.map_pin_path(name, pins.path(name));
         }
         let mut ebpf = loader.load(BALANCER).context("cannot make the packet path's tables")?;
-
-        let arrays = Map::ALL.iter().map(|&map| words(map, array(&ebpf, map)));
+        let arrays = Map::ALL.iter().map(|&map| pinned::words(map, array(&ebpf, map)));
         let maps = Maps::new(arrays.collect::<Result<_, _>>()?, clock);
-        for map in [Map::Arena, Map::Counters].into_iter().filter(|&map| !is_kept(map)) {
-            maps::fill(maps.words(map), maps::read(pinned.words(map).unwrap_or_default()));
-        }
-        if pinned.words(Map::Arena).is_none() {
-            initialise(&maps)?;
-        }
-        if let Some(pins) = pins {
-            // The arena goes last: it is what says that the rest is whole.
-            for &map in Map::ALL.iter().rev().filter(|&&map| !is_kept(map)) {
-                pins.replace(map.name(), |path| array(&ebpf, map).pin(path))?;
-            }
-        }
         let barrier = Barrier::new(&mut ebpf)?;
         Ok(Self { ebpf, maps: Arc::new(maps), barrier: Arc::new(barrier) })
     }
 
+    pub fn set_test_time(&mut self, now: u32) -> anyhow::Result<()> {
+        let variables = self.ebpf.map_mut(".bss").context("the object has no variables")?;
+        Ok(Array::try_from(variables)?.set(0, now, 0)?)
+    }
+
     /// The program called `name`, which passes the verifier the first time that it is asked for.
     pub fn get(&mut self, name: &str) -> anyhow::Result<&mut Program> {
-        if name == XDP && self.ebpf.program(XDP).is_some_and(|program| program.fd().is_err()) {
-            let stage = verified(&mut self.ebpf, SECOND_STAGE)?.fd()?.try_clone()?;
-            let stages = self.ebpf.map_mut(STAGES).context("the object has no stages")?;
-            ProgramArray::try_from(stages)?.set(0, &stage, 0)?;
+        if name == XDP && !self.is_verified(XDP) {
+            for (stage, name) in XDP_STAGES {
+                let program = verified(&mut self.ebpf, name)?.fd()?.try_clone()?;
+                let stages = self.ebpf.map_mut(STAGES).context("the object has no stages")?;
+                ProgramArray::try_from(stages)?.set(stage as u32, &program, 0)?;
+            }
         }
         verified(&mut self.ebpf, name)
+    }
+
+    pub(super) fn is_verified(&self, name: &str) -> bool {
+        self.ebpf.program(name).is_some_and(|program| program.fd().is_ok())
     }
 
     /// Pins a program that has been attached, with what it needs to outlive the daemon.
@@ -101,12 +137,10 @@ impl Programs {
         pins.path(name).exists() && (name != XDP || pins.path(STAGES).exists())
     }
 
-    /// Pins the maps again, where their pins have gone. The arena goes last, as in a load.
-    pub(super) fn repair_pins(&self, pins: &Pins) -> anyhow::Result<()> {
-        for &map in Map::ALL.iter().rev().filter(|map| !pins.path(map.name()).exists()) {
-            pins.replace(map.name(), |path| array(&self.ebpf, map).pin(path))?;
-        }
-        Ok(())
+    /// Pins each map, unless it is pinned already. The arena goes last, since a start takes it to
+    /// mean that the others are there.
+    pub(super) fn pin_maps(&self, pins: &Pins) -> anyhow::Result<()> {
+        Map::ALL.iter().rev().try_for_each(|&map| pinned::pin(pins, map, array(&self.ebpf, map)))
     }
 
     /// The kernel's id for that program.
@@ -135,70 +169,29 @@ pub(super) fn verified<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a
     Ok(program)
 }
 
-/// Gives empty arrays their version and their secret.
-pub(super) fn initialise(maps: &Maps) -> anyhow::Result<()> {
-    let mut secret = [0; 8];
-    rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
-    maps.head().initialise(u64::from_ne_bytes(secret));
-    Ok(())
+fn kernel_jiffy_scale() -> anyhow::Result<u64> {
+    // The coarse clock moves once a jiffy.
+    Ok(jiffy_scale(clock_getres(ClockId::MonotonicCoarse).try_into()?))
 }
 
 fn array(ebpf: &Ebpf, map: Map) -> &MapData {
-    match ebpf.map(map.name()) {
+    match ebpf.map(&pinned::name(map)) {
         Some(aya::maps::Map::Array(data)) => data,
         _ => unreachable!("the object is built from the same list of arrays"),
     }
 }
 
-fn words(map: Map, data: &MapData) -> anyhow::Result<Words> {
-    let info = data.info()?;
-    ensure!(info.value_size() as usize == map.words() * 8, OTHER_LAYOUT);
-    let words = SharedWords::map(data.fd().as_fd(), info.max_entries() as usize * map.words());
-    Ok(Box::new(words.with_context(|| format!("cannot map {}", map.name()))?))
-}
-
 /// The clock has a load of its own, with arrays of one row, so that it lives as long as the maps.
-fn clock(loader: &mut EbpfLoader) -> anyhow::Result<maps::Clock> {
+fn kernel_clock(loader: &mut EbpfLoader) -> anyhow::Result<Clock> {
     let mut ebpf = loader.load(BALANCER)?;
     verified(&mut ebpf, CLOCK)?;
-    Ok(Box::new(move || {
+    Ok(Arc::new(move || {
         let Some(Program::Xdp(program)) = ebpf.program(CLOCK) else {
             unreachable!("it was verified")
         };
         let options = TestRunOptions { data_in: Some(&[0; 64]), ..TestRunOptions::new() };
         program.test_run(options).expect("the clock program runs on any frame").return_value
     }))
-}
-
-const OTHER_LAYOUT: &str =
-    "the pinned state was left by a version with another layout: `maglev detach` clears it";
-
-/// The arrays that an earlier load left, in the order of [`Map::ALL`]; all of them or none.
-#[derive(Default)]
-pub(super) struct Pinned(Vec<Words>);
-
-impl Pinned {
-    pub fn open(pins: &Pins) -> anyhow::Result<Self> {
-        if !pins.has_maps() {
-            return Ok(Self::default());
-        }
-        let open = |&map: &Map| {
-            words(map, &MapData::from_pin(pins.path(map.name())).context(OTHER_LAYOUT)?)
-        };
-        let pinned = Self(Map::ALL.iter().map(open).collect::<Result<_, _>>()?);
-        // The version is the arena's first word in every layout.
-        let version = pinned.words(Map::Arena).and_then(|arena| maps::read(arena).next());
-        ensure!(version == Some(LAYOUT_VERSION), OTHER_LAYOUT);
-        Ok(pinned)
-    }
-
-    pub fn rows(&self, map: Map) -> Option<u32> {
-        self.0.get(map as usize).map(|words| (words.len() / map.words()) as u32)
-    }
-
-    fn words(&self, map: Map) -> Option<&[std::sync::atomic::AtomicU64]> {
-        self.0.get(map as usize).map(|words| &***words)
-    }
 }
 
 /// Waits for running programs to finish.
@@ -210,7 +203,7 @@ impl Barrier {
         Ok(Self(Mutex::new(map.try_into()?), Array::create(1, 0)?))
     }
 
-    /// Returns once every packet that was being handled at the call is done with.
+    /// Returns once every packet that was being handled at the call has been finished.
     pub fn wait(&self) -> anyhow::Result<()> {
         Ok(self.0.lock().expect("no panic under this lock").set(0, &self.1, 0)?)
     }

@@ -1,11 +1,11 @@
 //! What the packet path has carried, and the flows that it holds.
 
 use super::{
-    Maps,
-    census::{self, Census},
+    Capacity,
+    flow_count::{self, FlowCounter},
     store::{
         Store,
-        roster::{self, Member},
+        ids::{self, KnownBackend},
     },
 };
 use crate::{
@@ -14,30 +14,36 @@ use crate::{
     snapshot::Snapshot,
 };
 use maglev_packet::{
-    Reason, Tables, Tuple,
-    backend::Id,
-    counters::Counter,
-    nat::{Phase, Side},
+    Reason,
+    state::{
+        Arrays,
+        backend::BackendId,
+        counters::Counter,
+        nat::{SessionPhase, Side},
+    },
+    wire::Tuple,
 };
 use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, net::SocketAddr, sync::Arc};
 
-/// A copy of who the backends are, so that reading the arrays needs no lock.
+/// Reads the counters and the flows. It has its own copy of the list of backends, so it needs no lock.
 #[derive(Clone)]
-pub struct Cast {
-    maps: Arc<Maps>,
-    parts: Vec<Part>,
-    /// How many flows the flow table is sized for.
-    capacity: u32,
+pub struct TrafficReader {
+    flow_counter: Arc<FlowCounter>,
+    parts: Vec<ServiceReader>,
+    /// How many flows the config asks room for.
+    flows: u32,
 }
 
 #[derive(Clone)]
-struct Part {
+struct ServiceReader {
     config: Arc<config::ServiceConfig>,
     /// The traffic of backends that are gone.
     gone: Counters,
-    members: Vec<(Id, Member)>,
+    backends: Vec<(BackendId, KnownBackend)>,
     chains: Option<Chains>,
+    /// The number under which its drops are counted, or 0.
+    number: u16,
 }
 
 /// A flow under NAT.
@@ -55,44 +61,58 @@ pub struct Flow {
     pub expires_in_seconds: u32,
 }
 
-impl Cast {
+impl TrafficReader {
     /// Of every service, or `only` of the one with that name.
-    pub fn new(store: &Store, maps: &Arc<Maps>, snapshot: &Snapshot, only: Option<&str>) -> Self {
+    pub fn new(
+        store: &Store,
+        flow_counter: Arc<FlowCounter>,
+        snapshot: &Snapshot,
+        only: Option<&str>,
+    ) -> Self {
+        let maps = flow_counter.maps();
         let configs = snapshot.services.iter().map(|service| &service.config);
         let service = |config: &Arc<config::ServiceConfig>| {
-            let listener = roster::listener(config);
-            let members = store.roster.of(&listener).map(|(id, member)| (id, member.clone()));
-            Part {
+            let listener = ids::listener(config);
+            let backends = store.backend_ids.of(&listener).map(|(id, known)| (id, known.clone()));
+            ServiceReader {
                 config: config.clone(),
-                gone: store.roster.gone(maps, &listener),
-                members: members.collect(),
+                gone: store.backend_ids.gone(maps, &listener),
+                backends: backends.collect(),
                 chains: store.chains(&listener),
+                number: store.number(&listener),
             }
         };
         let wanted =
             configs.filter(|c| c.mode().is_packet() && only.is_none_or(|name| name == &*c.name));
-        let capacity = snapshot.config.packet.flows;
-        Self { maps: maps.clone(), parts: wanted.map(service).collect(), capacity }
+        let parts = wanted.map(service).collect();
+        Self { flow_counter, parts, flows: snapshot.config.packet.flows }
     }
 
     pub fn traffic(self) -> PlaneTraffic {
-        let maps = &*self.maps;
-        let census = Census::take(maps);
-        let service = |Part { config, gone: mut total, members, chains }| {
+        let maps = self.flow_counter.maps();
+        let count = self.flow_counter.current();
+        let service = |ServiceReader { config, gone: mut total, backends, chains, number }| {
             // A backend has two ids for a while after its service changes mode.
-            let mut backends = HashMap::new();
-            for (id, member) in members {
-                let live_flows = config.counts_flows().then(|| census.live(maps, id));
-                let counters = Counters { live_flows, ..roster::traffic(maps, id) };
+            let mut by_address = HashMap::new();
+            for (id, known) in backends {
+                let live_flows = config.counts_flows().then(|| count.live(maps, id));
+                let counters = Counters { live_flows, ..ids::traffic(maps, id) };
                 total += counters;
-                if member.retired.is_none() || live_flows > Some(0) {
-                    let (name, address) = (member.name.clone(), member.address());
+                if known.retired.is_none() || live_flows > Some(0) {
+                    let (name, address) = (known.name.clone(), known.address());
                     let empty = BackendTraffic { name, address, counters: Counters::default() };
-                    backends.entry(address).or_insert(empty).counters += counters;
+                    by_address.entry(address).or_insert(empty).counters += counters;
                 }
             }
-            let backends = backends.into_values().collect();
+            let backends = by_address.into_values().collect();
+            let drops = Reason::ALL.iter().filter(|_| number != 0);
+            let drops =
+                drops.map(|&reason| (reason, Counter::ServiceDropped(number, reason).total(maps)));
             ServiceTraffic {
+                drops: drops
+                    .filter(|&(_, n)| n > 0)
+                    .map(|(reason, n)| (reason.name().into(), n))
+                    .collect(),
                 name: config.name.clone(),
                 total,
                 backends,
@@ -107,8 +127,8 @@ impl Cast {
             services: self.parts.into_iter().map(service).collect(),
             drops: drops.collect(),
             flow_table: Some(FlowTable {
-                used: census.total(),
-                capacity: self.capacity.into(),
+                used: count.total(),
+                capacity: Capacity::of(|map| maps.rows(map)).tables.room(self.flows).into(),
                 untracked_packets: Counter::Untracked.total(maps),
             }),
         }
@@ -116,22 +136,22 @@ impl Cast {
 
     /// The open NAT flows.
     pub fn flows(&self) -> Vec<Flow> {
-        let maps = &*self.maps;
-        let members: HashMap<_, _> = self
+        let maps = self.flow_counter.maps();
+        let backends: HashMap<_, _> = self
             .parts
             .iter()
-            .flat_map(|Part { config, members, .. }| {
-                members.iter().map(move |(id, m)| (*id, (config, m)))
+            .flat_map(|ServiceReader { config, backends, .. }| {
+                backends.iter().map(move |(id, m)| (*id, (config, m)))
             })
             .collect();
         let now = maps.now();
-        let flows = census::sessions(maps, now).filter_map(|(session, state)| {
-            let (config, member) = members.get(&state.backend())?;
+        let flows = flow_count::sessions(maps, now).filter_map(|(session, state)| {
+            let (config, known) = backends.get(&state.backend())?;
             let name = match state.phase() {
-                Phase::Opening => "opening",
-                Phase::Established => "established",
-                Phase::Closing => "closing",
-                Phase::Closed => return None,
+                SessionPhase::Opening => "opening",
+                SessionPhase::Established => "established",
+                SessionPhase::Closing => "closing",
+                SessionPhase::Closed => return None,
             };
             let ends = |side| ends(&session.tuple_from(side, maps.backend(state.backend())));
             let ((client, to), (backend_address, source)) =
@@ -141,7 +161,7 @@ impl Cast {
                 client,
                 to,
                 source,
-                backend: member.name.clone(),
+                backend: known.name.clone(),
                 backend_address,
                 state: name.into(),
                 expires_in_seconds: state.left(now),

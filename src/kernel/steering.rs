@@ -3,7 +3,11 @@
 use super::Maps;
 use crate::{config::ForwardMode, net};
 use arc_swap::ArcSwapOption;
-use maglev_packet::{Protocol, backend::Id, probe};
+use maglev_packet::{
+    Protocol,
+    stages::probe,
+    state::{backend::BackendId, probes},
+};
 use socket2::Socket;
 use std::{
     collections::HashMap,
@@ -16,11 +20,11 @@ use std::{
 const SEGMENT: u32 = 1140;
 
 /// A mode, a service's address and a backend's.
-pub(super) type Way = (ForwardMode, IpAddr, IpAddr);
+pub(super) type CheckPath = (ForwardMode, IpAddr, IpAddr);
 
 /// The ways that the packet path can steer a check, as of its latest change.
 #[derive(Default)]
-pub struct Steering(ArcSwapOption<(Arc<Maps>, HashMap<Way, Id>)>);
+pub struct Steering(ArcSwapOption<(Arc<Maps>, HashMap<CheckPath, BackendId>)>);
 
 /// Keeps a check's packets steered. Dropping it ends the connection first.
 pub struct Steered {
@@ -30,7 +34,7 @@ pub struct Steered {
 }
 
 impl Steering {
-    pub(super) fn set(&self, ways: Option<(Arc<Maps>, HashMap<Way, Id>)>) {
+    pub(super) fn set(&self, ways: Option<(Arc<Maps>, HashMap<CheckPath, BackendId>)>) {
         self.0.store(ways.map(Arc::new));
     }
 
@@ -64,7 +68,7 @@ impl Steering {
             socket.bind(&SocketAddr::new(any, 0).into())?;
             let port = socket.local_addr()?.as_socket().map_or(0, |local| local.port());
             let copy = socket.try_clone()?;
-            if probe::register(&**maps, port, protocol as u8, to.port(), id) {
+            if probes::register(&**maps, port, protocol as u8, to.port(), id) {
                 return Ok(Some((socket, to, Steered { maps: maps.clone(), socket: copy, port })));
             }
         }
@@ -77,6 +81,6 @@ impl Drop for Steered {
         // This sends a reset at once. A later goodbye would miss the service's address, and
         // leave the backend with a connection that never ends.
         let _ = rustix::net::connect_unspec(&self.socket);
-        probe::unregister(&*self.maps, self.port);
+        probes::unregister(&*self.maps, self.port);
     }
 }

@@ -1,11 +1,11 @@
 //! The thread that keeps a running packet path in step with the host and the clock.
 
-use super::{Shared, census::Census, sessions};
+use super::{Shared, flow_count::FlowCount, sessions};
 use crate::{
     host::netlink::{Monitor, News},
     plane::Fault,
 };
-use maglev_packet::{recent, tables::Map};
+use maglev_packet::state::{Map, recent};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::{
     os::unix::net::UnixDatagram,
@@ -14,22 +14,24 @@ use std::{
 };
 
 const TICK: Duration = Duration::from_secs(1);
-/// The least time between two passes that news sets off. A repair that fails makes news itself.
+/// The least time between two passes that changes on the host cause. A failed repair is such a change.
 const REST: Duration = Duration::from_millis(10);
 /// How often unused ids are freed and expired entries cleared.
 const TIDY: Duration = Duration::from_secs(30);
+/// Counting flows waits this many times as long as it last took, so it uses 2% of a CPU at most.
+const COUNT_PAUSE: u32 = 50;
 
 /// Runs until the packet path is dropped. A datagram on `bell` says that a snapshot was published.
-pub fn run(shared: &Weak<Shared>, monitor: &Monitor, bell: &UnixDatagram) {
+pub fn run(shared: &Weak<Shared>, monitor: &Monitor, waker: &UnixDatagram) {
     let (mut next_tick, mut next_tidy) = (Instant::now() + TICK, Instant::now() + TIDY);
-    let mut missed = false;
+    let (mut missed, mut next_count) = (false, Instant::now());
     loop {
         let wait = Timespec::try_from(next_tick - Instant::now()).ok();
         let _ = poll(
-            &mut [PollFd::new(monitor, PollFlags::IN), PollFd::new(bell, PollFlags::IN)],
+            &mut [PollFd::new(monitor, PollFlags::IN), PollFd::new(waker, PollFlags::IN)],
             wait.as_ref(),
         );
-        while bell.recv(&mut [0]).is_ok() {}
+        while waker.recv(&mut [0]).is_ok() {}
         let Some(shared) = shared.upgrade() else { return };
 
         let start = Instant::now();
@@ -37,7 +39,7 @@ pub fn run(shared: &Weak<Shared>, monitor: &Monitor, bell: &UnixDatagram) {
         let is_tick = next_tick <= start;
         if is_tick {
             next_tick = start + TICK;
-            // The kernel drops some routes without a word.
+            // The kernel removes some routes without reporting it.
             if std::mem::take(&mut missed) || next_tidy <= start {
                 news = News::Anything;
             }
@@ -62,6 +64,11 @@ pub fn run(shared: &Weak<Shared>, monitor: &Monitor, bell: &UnixDatagram) {
             // A host with a busy routing table must not keep the lock from changes.
             std::thread::sleep(start.elapsed().clamp(REST, TICK));
         }
+        if next_count <= start {
+            let began = Instant::now();
+            count_flows(&shared);
+            next_count = began + began.elapsed() * COUNT_PAUSE;
+        }
         if next_tidy <= start {
             next_tidy = start + TIDY;
             tidy(&shared);
@@ -72,10 +79,20 @@ pub fn run(shared: &Weak<Shared>, monitor: &Monitor, bell: &UnixDatagram) {
 /// The scan is outside the lock.
 fn end_connections(shared: &Shared) {
     let due = shared.with_engine(|engine| {
-        std::mem::take(&mut engine.store.roster.has_connections_to_end)
+        std::mem::take(&mut engine.store.backend_ids.has_connections_to_end)
             .then(|| engine.maps().clone())
     });
     due.flatten().inspect(|maps| sessions::end_evicted(maps));
+}
+
+fn count_flows(shared: &Shared) {
+    let parts = shared.with_engine(|e| (e.flow_counter.clone(), e.programs.barrier.clone()));
+    let Some((counter, barrier)) = parts else { return };
+    // The programs that were replaced may still be adding flows.
+    if !counter.is_marked() && barrier.wait().is_ok() {
+        counter.mark_all();
+    }
+    counter.refresh();
 }
 
 /// Frees retired tables once no packet can be reading them. The wait is outside the lock.
@@ -102,10 +119,10 @@ fn tidy(shared: &Shared) {
         shared.with_engine(|engine| engine.store.age(engine.maps(), &listener));
     }
     recent::sweep(&*maps, maps.words(Map::Recent));
-    let census = Census::take(&maps);
+    let count = FlowCount::of_all_rows(&maps);
     shared.with_engine(|engine| {
         if std::sync::Arc::ptr_eq(engine.maps(), &maps) {
-            engine.store.tidy(&maps, &census);
+            engine.store.tidy(&maps, &count);
         }
     });
 }

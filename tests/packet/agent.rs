@@ -1,6 +1,10 @@
 //! What the agent makes of a tunnel's packet, natively.
 
-use maglev_packet::{Address, Buffer, Scratch, Tuple, Verdict, agent};
+use maglev_packet::{
+    Verdict,
+    agent::{self, Scratch},
+    wire::{Address, Buffer, Tuple},
+};
 use maglev_testkit::{lab::Family, packets::Ip};
 
 struct Anyone;

@@ -8,8 +8,10 @@ use maglev_lb::{
     snapshot::Snapshot,
 };
 use maglev_packet::{
-    Buffer, Verdict,
-    backend::{Hop, Macs},
+    Verdict,
+    stages::balance,
+    state::Arrays,
+    wire::{Buffer, Hop, Macs},
 };
 use maglev_testkit::{lab::Family, packets::Ip};
 use std::{
@@ -88,7 +90,7 @@ impl Bench {
             (control.publish(Instant::now()).unwrap(), Arc::new(AtomicU32::new(1 << 22)));
         let path = match place {
             Place::Native => Offline::native(&snapshot, clock.clone()),
-            _ => Offline::in_kernel(&snapshot),
+            _ => Offline::in_kernel(&snapshot, Some(clock.clone())),
         };
         let mut bench = Self { path: path.unwrap(), place, clock, control };
         bench.apply(&snapshot);
@@ -122,8 +124,8 @@ impl Bench {
         self.clock.fetch_add(seconds, Ordering::Relaxed);
     }
 
-    pub fn keep_time_with(&self, other: &Self) {
-        self.clock.store(maglev_packet::Tables::now(&*other.path.maps), Ordering::Relaxed);
+    pub fn service_drops(&self, service: usize, reason: &str) -> u64 {
+        self.path.traffic().services[service].drops.get(reason).copied().unwrap_or(0)
     }
 
     pub fn live_flows(&self) -> u64 {
@@ -151,7 +153,7 @@ impl Bench {
     /// Fails if the kernel will not run a program on such a frame. What XDP passes on goes to TC.
     pub fn run(&mut self, frame: &[u8]) -> Option<Fate> {
         match self.place {
-            Place::Native => Some(self.run_natively(frame)),
+            Place::Native => Some(run_natively(&*self.path.maps, frame)),
             Place::Tc => self.run_program(programs::TC, frame),
             Place::Xdp => match self.run_program(programs::XDP, frame)? {
                 Fate::Passed(seen) => {
@@ -163,30 +165,6 @@ impl Bench {
         }
     }
 
-    /// Moves a VLAN tag out of the bytes and back, as the kernel does round TC.
-    fn run_natively(&self, frame: &[u8]) -> Fate {
-        let (tag, untagged) = match frame.get(12..18) {
-            Some(&[0x81, 0, high, low, ..]) if high | low != 0 => {
-                (u16::from_be_bytes([high, low]), [&frame[..12], &frame[16..]].concat())
-            }
-            _ => (0, frame.into()),
-        };
-        // Stale bytes in the headroom must not show in a new header.
-        let mut memory = [&[0xa5; HEADROOM], &untagged[..]].concat();
-        let mut buffer = Buffer::new(&mut memory, HEADROOM);
-        (buffer.mtu, buffer.tag) = (u16::MAX, tag);
-        let verdict = maglev_packet::balance(&mut buffer, &*self.path.maps);
-        let mut out = buffer.as_bytes().to_vec();
-        if buffer.tag != 0 {
-            out.splice(12..12, [[0x81, 0], buffer.tag.to_be_bytes()].concat());
-        }
-        match verdict {
-            Verdict::Pass => Fate::Passed(out),
-            Verdict::Forward | Verdict::Reply => Fate::Sent(out),
-            Verdict::Drop(_) => Fate::Dropped,
-        }
-    }
-
     /// Runs one of the kernel's programs alone.
     pub fn run_program(&mut self, name: &str, frame: &[u8]) -> Option<Fate> {
         let mut out = vec![0; frame.len() + HEADROOM];
@@ -195,7 +173,9 @@ impl Bench {
             data_out: Some(&mut out),
             ..TestRunOptions::new()
         };
-        let (result, [pass, send, drop]) = match self.path.programs.as_mut()?.get(name).unwrap() {
+        let programs = self.path.programs.as_mut()?;
+        programs.set_test_time(self.clock.load(Ordering::Relaxed)).unwrap();
+        let (result, [pass, send, drop]) = match programs.get(name).unwrap() {
             Program::Xdp(program) => (program.test_run(options).ok()?, [2, 3, 1]),
             Program::SchedClassifier(program) => {
                 (program.test_run(options).ok()?, [u32::MAX, 7, 2])
@@ -209,5 +189,29 @@ impl Bench {
             action if action == drop => Fate::Dropped,
             action => panic!("{name} returned {action}"),
         })
+    }
+}
+
+/// Moves a VLAN tag out of the bytes and back, as the kernel does round TC.
+pub fn run_natively(arrays: &impl Arrays, frame: &[u8]) -> Fate {
+    let (tag, untagged) = match frame.get(12..18) {
+        Some(&[0x81, 0, high, low, ..]) if high | low != 0 => {
+            (u16::from_be_bytes([high, low]), [&frame[..12], &frame[16..]].concat())
+        }
+        _ => (0, frame.into()),
+    };
+    // Stale bytes in the headroom must not show in a new header.
+    let mut memory = [&[0xa5; HEADROOM], &untagged[..]].concat();
+    let mut buffer = Buffer::new(&mut memory, HEADROOM);
+    (buffer.mtu, buffer.tag) = (u16::MAX, tag);
+    let verdict = balance(&mut buffer, arrays);
+    let mut out = buffer.as_bytes().to_vec();
+    if buffer.tag != 0 {
+        out.splice(12..12, [[0x81, 0], buffer.tag.to_be_bytes()].concat());
+    }
+    match verdict {
+        Verdict::Pass => Fate::Passed(out),
+        Verdict::Forward | Verdict::Reply => Fate::Sent(out),
+        Verdict::Drop(_) => Fate::Dropped,
     }
 }

@@ -43,12 +43,11 @@ fn the_kernel_and_the_native_build_agree_on_damaged_frames() {
     let frames: Vec<_> = damaged(2 * BATCH).collect();
     for place in [Place::Xdp, Place::Tc] {
         let mut compared = 0;
-        // A batch is over before the allowance of ICMP errors, which follows the clock, runs out.
+        // The clock stands still, so each batch has one allowance of ICMP errors.
         for batch in frames.chunks(BATCH) {
             let mut kernel = Bench::new(place, 65536, &fixtures::services());
             let mut native = Bench::new(Place::Native, 65536, &fixtures::services());
             for frame in batch.iter().filter(|frame| fixtures::suits(place, frame)) {
-                native.keep_time_with(&kernel);
                 let Some(theirs) = kernel.run(frame) else { continue };
                 let ours = native.run(frame).unwrap();
                 if matches!(&ours, Fate::Sent(sent) if !fixtures::suits(place, sent)) {

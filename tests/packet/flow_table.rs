@@ -1,73 +1,13 @@
 //! Direct return over time: which backend a flow's packets reach as the table changes.
 
-use crate::bench::*;
+use crate::{bench::*, direct::*};
 use maglev_packet::{HashOn, Protocol, flow_hash};
 use maglev_testkit::{lab::Family::V4, packets::*};
-use std::{net::SocketAddr, ops::Range};
 
-const PORTS: Range<u16> = 10_000..10_300;
-
-fn pool(backends: impl IntoIterator<Item = usize>, keys: &str) -> String {
-    let backends = backends.into_iter().map(|n| V4.backend(n));
-    service(V4.service(), backends, &format!("forward = \"ipip\"\n{keys}"))
-}
-
-fn bench(backends: impl IntoIterator<Item = usize>, keys: &str) -> Bench {
-    Bench::new(Place::Native, 1024, &pool(backends, keys))
-}
-
-impl Bench {
-    /// The number of the backend that a packet reaches.
-    #[track_caller]
-    fn reaches(&mut self, packet: &Ip) -> usize {
-        let to = self.pass(packet).to;
-        (0..9).find(|&n| V4.backend(n).ip() == to).expect("it went to a backend")
-    }
-
-    #[track_caller]
-    fn tcp(&mut self, port: u16, flags: u8, sequence: u32) -> usize {
-        self.reaches(&Ip::tcp(client(V4, port), V4.service(), &Segment::new(flags, sequence, 1)))
-    }
-
-    #[track_caller]
-    fn acknowledge(&mut self, port: u16, sequence: u32, acknowledged: u32) -> usize {
-        let segment = Segment::new(ACK, sequence, acknowledged);
-        self.reaches(&Ip::tcp(client(V4, port), V4.service(), &segment))
-    }
-
-    /// Where this packet goes from each of [`PORTS`].
-    #[track_caller]
-    fn each(&mut self, flags: u8, sequence: u32) -> Vec<usize> {
-        PORTS.map(|port| self.tcp(port, flags, sequence)).collect()
-    }
-
-    #[track_caller]
-    fn connect_each(&mut self, sequence: u32) -> Vec<usize> {
-        let connect = |port| {
-            let backend = self.tcp(port, SYN, sequence);
-            assert_eq!(self.tcp(port, ACK, sequence + 1), backend, "the ACK left its SYN");
-            backend
-        };
-        PORTS.map(connect).collect()
-    }
-
-    fn datagrams(&mut self) -> Vec<usize> {
-        PORTS.map(|port| self.reaches(&Ip::udp(client(V4, port), V4.service(), b"x"))).collect()
-    }
-
-    /// Sends one packet from each of some other clients.
-    fn flood(&mut self, flags: u8, clients: Range<u32>) {
-        for n in clients {
-            let from = SocketAddr::from(((0x0b00_0000 + n).to_be_bytes(), 5));
-            self.reaches(&Ip::tcp(from, V4.service(), &Segment::new(flags, n, 1)));
-        }
-    }
-}
-
-#[test]
-fn a_flow_goes_where_the_proxy_would_send_it() {
+everywhere!(a_flow_goes_where_the_proxy_would_send_it);
+fn a_flow_goes_where_the_proxy_would_send_it(place: Place) {
     for (keys, on) in [("", HashOn::FiveTuple), ("hash_on = \"source\"", HashOn::Source)] {
-        let mut bench = bench(0..5, keys);
+        let mut bench = bench(place, 0..5, keys);
         let service = bench.snapshot().services[0].clone();
         for (port, backend) in PORTS.zip(bench.each(SYN, 0)) {
             let hash = flow_hash(on, Protocol::Tcp, client(V4, port), V4.service());
@@ -77,9 +17,9 @@ fn a_flow_goes_where_the_proxy_would_send_it() {
     }
 }
 
-#[test]
-fn syns_leave_the_flow_table_alone_until_slots_move() {
-    let mut bench = bench(0..4, "");
+everywhere!(syns_leave_the_flow_table_alone_until_slots_move);
+fn syns_leave_the_flow_table_alone_until_slots_move(place: Place) {
+    let mut bench = bench(place, 0..4, "");
     bench.each(SYN, 0);
     assert_eq!(bench.live_flows(), 0);
     bench.reload(&pool(0..5, ""));
@@ -90,9 +30,9 @@ fn syns_leave_the_flow_table_alone_until_slots_move() {
     assert_eq!(bench.live_flows(), 0);
 }
 
-#[test]
-fn connections_stay_through_any_change_until_they_idle_out() {
-    let mut bench = bench(0..3, "");
+everywhere!(connections_stay_through_any_change_until_they_idle_out);
+fn connections_stay_through_any_change_until_they_idle_out(place: Place) {
+    let mut bench = bench(place, 0..3, "");
     let first = bench.connect_each(0);
     for next in [
         pool(0..6, ""),
@@ -112,10 +52,10 @@ fn connections_stay_through_any_change_until_they_idle_out() {
     assert!(bench.each(ACK, 5).iter().all(|&backend| backend >= 7));
 }
 
-#[test]
-fn a_reused_port_reaches_a_live_backend_however_its_last_connection_ended() {
+everywhere!(a_reused_port_reaches_a_live_backend_however_its_last_connection_ended);
+fn a_reused_port_reaches_a_live_backend_however_its_last_connection_ended(place: Place) {
     for goodbye in [FIN | ACK, RST, ACK] {
-        let mut bench = bench(0..2, "");
+        let mut bench = bench(place, 0..2, "");
         bench.connect_each(0);
         bench.reload(&pool(2..4, ""));
         // The old connections keep their slots marked, long after the move.
@@ -128,10 +68,10 @@ fn a_reused_port_reaches_a_live_backend_however_its_last_connection_ended() {
     }
 }
 
-#[test]
-fn a_handshake_survives_changes_between_its_syn_and_its_ack() {
+everywhere!(a_handshake_survives_changes_between_its_syn_and_its_ack);
+fn a_handshake_survives_changes_between_its_syn_and_its_ack(place: Place) {
     for forgotten in [false, true] {
-        let mut bench = bench(0..2, "");
+        let mut bench = bench(place, 0..2, "");
         let first = bench.each(SYN, 0);
         if forgotten {
             bench.flood(SYN, 0..100_000);
@@ -151,11 +91,11 @@ fn changes() -> [String; 4] {
     [pool(2..4, ""), pool(0..5, ""), resized, pool(0..2, "hash_on = 'source'")]
 }
 
-#[test]
-fn a_handshake_survives_any_change_in_a_flood() {
+everywhere!(a_handshake_survives_any_change_in_a_flood);
+fn a_handshake_survives_any_change_in_a_flood(place: Place) {
     for next in changes() {
         for (resends, next_again) in [(0, false), (1, false), (3, true)] {
-            let mut bench = Bench::new(Place::Native, 1 << 20, &pool(0..2, ""));
+            let mut bench = Bench::new(place, 1 << 20, &pool(0..2, ""));
             let first = bench.each(SYN, 0);
             bench.flood(SYN, 0..40_000);
             bench.reload(&next);
@@ -173,10 +113,10 @@ fn a_handshake_survives_any_change_in_a_flood() {
     }
 }
 
-#[test]
-fn a_resent_syn_follows_the_first_under_second_chance() {
+everywhere!(a_resent_syn_follows_the_first_under_second_chance);
+fn a_resent_syn_follows_the_first_under_second_chance(place: Place) {
     let pool = |backends| pool(backends, "second_chance = true").replace("ipip", "gue");
-    let mut bench = Bench::new(Place::Native, 1024, &pool(0..2));
+    let mut bench = Bench::new(place, 1024, &pool(0..2));
     let first = bench.each(SYN, 0);
     bench.reload(&pool(2..4));
     let second = bench.each(SYN, 1000);
@@ -186,10 +126,10 @@ fn a_resent_syn_follows_the_first_under_second_chance() {
     assert!(bench.each(SYN, 2000).iter().all(|&backend| backend >= 4));
 }
 
-#[test]
-fn a_resent_syn_leaves_a_backend_that_is_silent_at_once_and_a_removed_one_in_time() {
+everywhere!(a_resent_syn_leaves_a_backend_that_is_silent_at_once_and_a_removed_one_in_time);
+fn a_resent_syn_leaves_a_backend_that_is_silent_at_once_and_a_removed_one_in_time(place: Place) {
     for is_silent in [true, false] {
-        let mut bench = bench([0], "");
+        let mut bench = bench(place, [0], "");
         assert_eq!(bench.tcp(1, SYN, 0), 0);
         bench.reload(&pool([1], ""));
         bench.alter(|service| {
@@ -204,15 +144,15 @@ fn a_resent_syn_leaves_a_backend_that_is_silent_at_once_and_a_removed_one_in_tim
     }
 }
 
-#[test]
-fn a_service_that_tracks_flows_again_keeps_each_syn_with_its_ack() {
+everywhere!(a_service_that_tracks_flows_again_keeps_each_syn_with_its_ack);
+fn a_service_that_tracks_flows_again_keeps_each_syn_with_its_ack(place: Place) {
     let other = service(
         (V4.service().ip(), 81).into(),
         [V4.backend(0).ip()].map(|ip| (ip, 81).into()),
         "forward = 'l2'",
     );
     for between in [other, pool(0..2, "tracking = false")] {
-        let mut bench = bench(0..2, "");
+        let mut bench = bench(place, 0..2, "");
         bench.connect_each(0);
         bench.reload(&between);
         bench.reload(&pool(0..6, ""));
@@ -220,9 +160,9 @@ fn a_service_that_tracks_flows_again_keeps_each_syn_with_its_ack() {
     }
 }
 
-#[test]
-fn a_half_closed_flow_counts_while_it_downloads_and_keeps_its_backend_while_it_waits() {
-    let mut bench = bench(0..2, "");
+everywhere!(a_half_closed_flow_counts_while_it_downloads_and_keeps_its_backend_while_it_waits);
+fn a_half_closed_flow_counts_while_it_downloads_and_keeps_its_backend_while_it_waits(place: Place) {
+    let mut bench = bench(place, 0..2, "");
     let first = bench.connect_each(0);
     bench.each(FIN | ACK, 1);
     assert_eq!(bench.live_flows(), 300);
@@ -242,11 +182,11 @@ fn a_half_closed_flow_counts_while_it_downloads_and_keeps_its_backend_while_it_w
     }
 }
 
-#[test]
-fn flows_do_not_return_when_their_deadlines_wrap() {
+everywhere!(flows_do_not_return_when_their_deadlines_wrap);
+fn flows_do_not_return_when_their_deadlines_wrap(place: Place) {
     for hours in (26..150).step_by(7) {
         for was_forwarding in [false, true] {
-            let mut bench = bench(0..2, "");
+            let mut bench = bench(place, 0..2, "");
             bench.connect_each(0);
             bench.path.tidy();
             bench.wait(hours * 3600);
@@ -260,9 +200,9 @@ fn flows_do_not_return_when_their_deadlines_wrap() {
     }
 }
 
-#[test]
-fn a_lower_idle_timeout_applies_to_silent_flows_too() {
-    let mut bench = bench(0..2, "");
+everywhere!(a_lower_idle_timeout_applies_to_silent_flows_too);
+fn a_lower_idle_timeout_applies_to_silent_flows_too(place: Place) {
+    let mut bench = bench(place, 0..2, "");
     bench.connect_each(0);
     bench.reload(&pool(0..2, "idle_timeout = '10s'"));
     bench.path.tidy();
@@ -272,9 +212,10 @@ fn a_lower_idle_timeout_applies_to_silent_flows_too() {
 
 #[test]
 fn no_new_flow_is_reset_while_a_backend_is_evicted_and_restored() {
-    let mut bench = bench(0..2, "");
+    let place = Place::Native;
+    let mut bench = bench(place, 0..2, "");
     let snapshot = bench.snapshot();
-    let evicted = Bench::new(Place::Native, 1024, &pool([1], "")).snapshot();
+    let evicted = Bench::new(place, 1024, &pool([1], "")).snapshot();
     let mut evicted = maglev_lb::snapshot::Snapshot::clone(&evicted);
     std::sync::Arc::make_mut(&mut evicted.services[0]).evicted = vec![V4.backend(0)];
     let (evicted, maps) = (std::sync::Arc::new(evicted), bench.path.maps.clone());
@@ -284,16 +225,18 @@ fn no_new_flow_is_reset_while_a_backend_is_evicted_and_restored() {
         for port in (1..u16::MAX).cycle().take_while(|_| !changes.is_finished()) {
             let syn = Ip::tcp(client(V4, port), V4.service(), &Segment::new(SYN, 0, 0));
             let mut memory = [&[0; 64], &syn.frame(BALANCER, ROUTER, 0)[..]].concat();
-            let verdict =
-                maglev_packet::balance(&mut maglev_packet::Buffer::new(&mut memory, 64), &*maps);
+            let verdict = maglev_packet::stages::balance(
+                &mut maglev_packet::wire::Buffer::new(&mut memory, 64),
+                &*maps,
+            );
             assert_ne!(verdict, maglev_packet::Verdict::Reply);
         }
     });
 }
 
-#[test]
-fn a_closed_flow_stops_counting_but_its_port_can_carry_another() {
-    let mut bench = bench(0..2, "");
+everywhere!(a_closed_flow_stops_counting_but_its_port_can_carry_another);
+fn a_closed_flow_stops_counting_but_its_port_can_carry_another(place: Place) {
+    let mut bench = bench(place, 0..2, "");
     let first = bench.connect_each(0);
     bench.each(FIN | ACK, 1);
     PORTS.for_each(|port| _ = bench.acknowledge(port, 2, 2));
@@ -306,9 +249,9 @@ fn a_closed_flow_stops_counting_but_its_port_can_carry_another() {
     assert_eq!(bench.each(ACK, 1001), first);
 }
 
-#[test]
-fn a_half_closed_flow_keeps_its_backend_while_it_acknowledges() {
-    let mut bench = bench(0..2, "");
+everywhere!(a_half_closed_flow_keeps_its_backend_while_it_acknowledges);
+fn a_half_closed_flow_keeps_its_backend_while_it_acknowledges(place: Place) {
+    let mut bench = bench(place, 0..2, "");
     let first = bench.connect_each(0);
     bench.each(FIN | ACK, 1);
     bench.reload(&pool(2..4, ""));
@@ -319,9 +262,9 @@ fn a_half_closed_flow_keeps_its_backend_while_it_acknowledges() {
     }
 }
 
-#[test]
-fn floods_evict_no_connection_and_lock_out_no_new_one() {
-    let mut bench = bench(0..3, "");
+everywhere!(floods_evict_no_connection_and_lock_out_no_new_one);
+fn floods_evict_no_connection_and_lock_out_no_new_one(place: Place) {
+    let mut bench = bench(place, 0..3, "");
     let first = bench.connect_each(0);
     bench.flood(ACK, 0..10_240);
     bench.reload(&pool(3..6, ""));
@@ -335,9 +278,9 @@ fn floods_evict_no_connection_and_lock_out_no_new_one() {
     assert_eq!(bench.tcp(1, ACK, 1), new);
 }
 
-#[test]
-fn a_syn_that_a_full_table_cannot_record_goes_where_its_ack_will() {
-    let mut bench = bench(0..2, "");
+everywhere!(a_syn_that_a_full_table_cannot_record_goes_where_its_ack_will);
+fn a_syn_that_a_full_table_cannot_record_goes_where_its_ack_will(place: Place) {
+    let mut bench = bench(place, 0..2, "");
     let first = bench.connect_each(0);
     // A second packet makes each of these established.
     (0..6000).flat_map(|n| [n, n]).for_each(|n| bench.flood(ACK, n..n + 1));
@@ -349,10 +292,10 @@ fn a_syn_that_a_full_table_cannot_record_goes_where_its_ack_will() {
     assert_eq!(bench.each(ACK, 5), first);
 }
 
-#[test]
-fn udp_stays_on_a_backend_that_is_removed_and_leaves_one_that_is_evicted() {
+everywhere!(udp_stays_on_a_backend_that_is_removed_and_leaves_one_that_is_evicted);
+fn udp_stays_on_a_backend_that_is_removed_and_leaves_one_that_is_evicted(place: Place) {
     let udp = "protocol = \"udp\"";
-    let mut bench = bench(0..2, udp);
+    let mut bench = bench(place, 0..2, udp);
     let first = bench.datagrams();
     bench.reload(&pool(1..3, udp));
     assert_eq!(bench.datagrams(), first);
@@ -362,9 +305,9 @@ fn udp_stays_on_a_backend_that_is_removed_and_leaves_one_that_is_evicted() {
     }
 }
 
-#[test]
-fn an_evicted_backends_connections_are_reset() {
-    let mut bench = bench([0], "");
+everywhere!(an_evicted_backends_connections_are_reset);
+fn an_evicted_backends_connections_are_reset(place: Place) {
+    let mut bench = bench(place, [0], "");
     bench.connect_each(0);
     bench.reload(&pool([1], ""));
     bench.alter(|service| service.evicted = vec![V4.backend(0)]);
@@ -374,9 +317,9 @@ fn an_evicted_backends_connections_are_reset() {
     assert!(bench.connect_each(1000).iter().all(|&backend| backend == 1));
 }
 
-#[test]
-fn a_backends_id_is_held_while_anything_can_name_it() {
-    let mut bench = bench(0..2, "");
+everywhere!(a_backends_id_is_held_while_anything_can_name_it);
+fn a_backends_id_is_held_while_anything_can_name_it(place: Place) {
+    let mut bench = bench(place, 0..2, "");
     let kept = bench.tcp(1, SYN, 0);
     bench.tcp(1, ACK, 1);
     bench.reload(&pool([2], ""));
@@ -392,9 +335,9 @@ fn a_backends_id_is_held_while_anything_can_name_it() {
     assert_eq!(bench.path.traffic().services[0].total.packets_in, 4);
 }
 
-#[test]
-fn a_services_totals_keep_the_traffic_of_freed_backends_through_restarts() {
-    let mut bench = bench(0..2, "");
+everywhere!(a_services_totals_keep_the_traffic_of_freed_backends_through_restarts);
+fn a_services_totals_keep_the_traffic_of_freed_backends_through_restarts(place: Place) {
+    let mut bench = bench(place, 0..2, "");
     for round in 1..5 {
         bench.each(SYN, round);
         bench.reload(&pool(round as usize * 2..round as usize * 2 + 2, ""));
@@ -407,9 +350,9 @@ fn a_services_totals_keep_the_traffic_of_freed_backends_through_restarts() {
     }
 }
 
-#[test]
-fn a_restart_adopts_flows_and_serves_the_old_table_until_it_has_a_new_one() {
-    let mut bench = bench(0..3, "");
+everywhere!(a_restart_adopts_flows_and_serves_the_old_table_until_it_has_a_new_one);
+fn a_restart_adopts_flows_and_serves_the_old_table_until_it_has_a_new_one(place: Place) {
+    let mut bench = bench(place, 0..3, "");
     let first = bench.connect_each(0);
     bench.path.restart();
     bench.alter(|service| (service.starting, service.table) = (true, None));
@@ -423,10 +366,10 @@ fn a_restart_adopts_flows_and_serves_the_old_table_until_it_has_a_new_one() {
     assert!(bench.connect_each(1000).iter().all(|&backend| backend >= 3));
 }
 
-#[test]
-fn no_connection_breaks_in_a_random_history() {
+everywhere!(no_connection_breaks_in_a_random_history);
+fn no_connection_breaks_in_a_random_history(place: Place) {
     for seed in 0..10 {
-        let (mut random, mut bench) = (fastrand::Rng::with_seed(seed), bench(0..4, ""));
+        let (mut random, mut bench) = (fastrand::Rng::with_seed(seed), bench(place, 0..4, ""));
         // By port: the backend, the sequence number, and whether the handshake is done.
         let mut open = std::collections::BTreeMap::<u16, (usize, u32, bool)>::new();
         let mut serving: Vec<_> = (0..4).collect();
@@ -463,9 +406,9 @@ fn no_connection_breaks_in_a_random_history() {
     }
 }
 
-#[test]
-fn icmp_errors_are_limited_each_second() {
-    let mut bench = bench([0], "");
+everywhere!(icmp_errors_are_limited_each_second);
+fn icmp_errors_are_limited_each_second(place: Place) {
+    let mut bench = bench(place, [0], "");
     let big = Ip::tcp(client(V4, 1), V4.service(), &Segment::new(ACK, 1, 1).with_data(1460));
     for _ in 0..2 {
         assert_eq!((0..1500).filter(|_| bench.send(&big) != Fate::Dropped).count(), 1000);
@@ -474,10 +417,13 @@ fn icmp_errors_are_limited_each_second() {
     assert_eq!(bench.drops("too_big"), 3000);
 }
 
-#[test]
-fn outer_sources_vary_by_flow_and_not_within_one() {
-    let mut bench =
-        bench([0], "source_addresses = [\"10.5.0.1\", \"fd05::1\", \"10.5.0.2\", \"10.5.0.3\"]");
+everywhere!(outer_sources_vary_by_flow_and_not_within_one);
+fn outer_sources_vary_by_flow_and_not_within_one(place: Place) {
+    let mut bench = bench(
+        place,
+        [0],
+        "source_addresses = [\"10.5.0.1\", \"fd05::1\", \"10.5.0.2\", \"10.5.0.3\"]",
+    );
     let mut source = |port, flags| {
         bench.pass(&Ip::tcp(client(V4, port), V4.service(), &Segment::new(flags, 1, 1))).from
     };

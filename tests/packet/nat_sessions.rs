@@ -1,115 +1,12 @@
 //! NAT over time: source ports, TCP's states, and what forged or stale packets can do.
 
-use crate::bench::*;
+use crate::{bench::*, nat::*};
 use maglev_testkit::{lab::Family::V4, packets::*};
-use std::{
-    collections::BTreeSet,
-    net::{IpAddr, SocketAddr},
-};
+use std::{collections::BTreeSet, net::SocketAddr};
 
-fn pool(backends: impl IntoIterator<Item = usize>, keys: &str) -> String {
-    let backends = backends.into_iter().map(|n| V4.backend(n));
-    service(V4.service(), backends, &format!("forward = \"nat\"\n{keys}"))
-}
-
-fn bench(keys: &str) -> Bench {
-    Bench::new(Place::Native, 65536, &pool([0], keys))
-}
-
-/// A bench whose host leaves NAT only the ports from 1024 to 1055.
-fn cramped(keys: &str) -> Bench {
-    let bench = bench(keys);
-    maglev_packet::Tables::root(&*bench.path.maps).unwrap().set_host_ports(1056, u16::MAX);
-    bench
-}
-
-fn stranger(n: u32) -> SocketAddr {
-    ((0x0b00_0000 + n).to_be_bytes(), 40000).into()
-}
-
-/// A connection whose ends both started counting at `start`.
-#[derive(Clone, Copy, Debug)]
-struct Connection {
-    client: SocketAddr,
-    service: SocketAddr,
-    source: SocketAddr,
-    backend: SocketAddr,
-    start: u32,
-}
-
-impl Connection {
-    #[track_caller]
-    fn begin(bench: &mut Bench, client: SocketAddr, service: SocketAddr, syn: &Segment) -> Self {
-        let seen = bench.pass(&Ip::tcp(client, service, syn));
-        Self {
-            client,
-            service,
-            source: seen.source(),
-            backend: (seen.to, 80).into(),
-            start: syn.sequence,
-        }
-    }
-
-    #[track_caller]
-    fn open(bench: &mut Bench, client: SocketAddr, start: u32) -> Self {
-        Self::begin(bench, client, V4.service(), &Segment::new(SYN, start, 0)).complete(bench)
-    }
-
-    #[track_caller]
-    fn complete(self, bench: &mut Bench) -> Self {
-        self.answer(bench, SYN | ACK, 0, 1);
-        self.ask(bench, ACK, 1, 1);
-        self
-    }
-
-    fn segment(&self, flags: u8, sent: u32, seen: u32) -> Segment {
-        Segment::new(flags, self.start.wrapping_add(sent), self.start.wrapping_add(seen))
-    }
-
-    #[track_caller]
-    fn ask(&self, bench: &mut Bench, flags: u8, sent: u32, seen: u32) {
-        let segment = self.segment(flags, sent, seen).with_timestamp(1000);
-        let seen = bench.pass(&Ip::tcp(self.client, self.service, &segment));
-        assert_eq!(seen.bytes(), Ip::tcp(self.source, self.backend, &segment).bytes(), "{self:?}");
-    }
-
-    #[track_caller]
-    fn answer(&self, bench: &mut Bench, flags: u8, sent: u32, seen: u32) {
-        let segment = self.segment(flags, sent, seen);
-        let seen = bench.pass(&Ip::tcp(self.backend, self.source, &segment));
-        assert_eq!(seen.bytes(), Ip::tcp(self.service, self.client, &segment).bytes(), "{self:?}");
-    }
-
-    #[track_caller]
-    fn works(&self, bench: &mut Bench) {
-        self.ask(bench, ACK, 1, 1);
-        self.answer(bench, ACK, 1, 1);
-    }
-
-    fn close_from_client(&self, bench: &mut Bench) {
-        self.ask(bench, FIN | ACK, 1, 1);
-        self.answer(bench, FIN | ACK, 1, 2);
-        self.ask(bench, ACK, 2, 2);
-    }
-
-    fn close_from_backend(&self, bench: &mut Bench) {
-        self.answer(bench, FIN | ACK, 1, 1);
-        self.ask(bench, FIN | ACK, 1, 2);
-        self.answer(bench, ACK, 2, 2);
-    }
-}
-
-fn fill(bench: &mut Bench) -> Vec<Connection> {
-    (0..32).map(|n| Connection::open(bench, stranger(n), n << 27)).collect()
-}
-
-fn syn_from(n: u32) -> Ip {
-    Ip::tcp(stranger(n), V4.service(), &Segment::new(SYN, 5, 0))
-}
-
-#[test]
-fn source_ports_are_unique_and_leave_the_hosts_alone() {
-    let mut bench = Bench::new(Place::Native, 1 << 20, &pool([0], ""));
+everywhere!(source_ports_are_unique_and_leave_the_hosts_alone);
+fn source_ports_are_unique_and_leave_the_hosts_alone(place: Place) {
+    let mut bench = Bench::new(place, 1 << 20, &pool([0], ""));
     let all: Vec<_> = (0..34_000).map(|n| Connection::open(&mut bench, stranger(n), n)).collect();
     let ports: BTreeSet<_> = all.iter().map(|connection| connection.source.port()).collect();
     assert_eq!(ports.len(), all.len());
@@ -117,9 +14,9 @@ fn source_ports_are_unique_and_leave_the_hosts_alone() {
     all.iter().step_by(7).for_each(|connection| connection.works(&mut bench));
 }
 
-#[test]
-fn several_source_addresses_share_the_flows() {
-    let mut bench = bench("source_addresses = [\"10.5.0.1\", \"10.5.0.2\"]");
+everywhere!(several_source_addresses_share_the_flows);
+fn several_source_addresses_share_the_flows(place: Place) {
+    let mut bench = bench(place, "source_addresses = [\"10.5.0.1\", \"10.5.0.2\"]");
     let sources = (0..4).map(|n| Connection::open(&mut bench, stranger(n), 0).source.to_string());
     assert_eq!(
         Vec::from_iter(sources),
@@ -127,9 +24,9 @@ fn several_source_addresses_share_the_flows() {
     );
 }
 
-#[test]
-fn running_out_of_ports_refuses_new_flows_until_one_closes() {
-    let mut bench = cramped("");
+everywhere!(running_out_of_ports_refuses_new_flows_until_one_closes);
+fn running_out_of_ports_refuses_new_flows_until_one_closes(place: Place) {
+    let mut bench = cramped(place, "");
     let all = fill(&mut bench);
     assert_eq!(bench.send(&syn_from(100)), Fate::Dropped);
     assert_eq!(bench.drops("no_source_port"), 1);
@@ -138,9 +35,9 @@ fn running_out_of_ports_refuses_new_flows_until_one_closes() {
     assert_eq!(Connection::open(&mut bench, stranger(100), 0).source, all[20].source);
 }
 
-#[test]
-fn a_full_table_keeps_its_established_flows() {
-    let mut bench = Bench::new(Place::Native, 1024, &pool(0..3, ""));
+everywhere!(a_full_table_keeps_its_established_flows);
+fn a_full_table_keeps_its_established_flows(place: Place) {
+    let mut bench = Bench::new(place, 1024, &pool(0..3, ""));
     let mut all = Vec::new();
     for n in 0..1100 {
         if bench.send(&syn_from(n)) != Fate::Dropped {
@@ -152,9 +49,9 @@ fn a_full_table_keeps_its_established_flows() {
     all.iter().for_each(|connection| connection.works(&mut bench));
 }
 
-#[test]
-fn the_longest_closed_port_is_reused_first() {
-    let mut bench = cramped("");
+everywhere!(the_longest_closed_port_is_reused_first);
+fn the_longest_closed_port_is_reused_first(place: Place) {
+    let mut bench = cramped(place, "");
     let all = fill(&mut bench);
     for n in [9, 3, 27] {
         all[n].close_from_client(&mut bench);
@@ -164,11 +61,11 @@ fn the_longest_closed_port_is_reused_first() {
     assert_eq!(reused, [9, 3, 27].map(|n| all[n].source));
 }
 
-#[test]
-fn a_port_in_time_wait_is_reused_only_as_the_backend_would_accept() {
+everywhere!(a_port_in_time_wait_is_reused_only_as_the_backend_would_accept);
+fn a_port_in_time_wait_is_reused_only_as_the_backend_would_accept(place: Place) {
     let mut random = fastrand::Rng::with_seed(6);
     for timestamp in [999, 1001].repeat(10) {
-        let mut bench = cramped("");
+        let mut bench = cramped(place, "");
         let all: Vec<_> =
             (0..32).map(|n| Connection::open(&mut bench, stranger(n), random.u32(..))).collect();
         all.iter().for_each(|connection| connection.close_from_backend(&mut bench));
@@ -188,9 +85,9 @@ fn a_port_in_time_wait_is_reused_only_as_the_backend_would_accept() {
     }
 }
 
-#[test]
-fn half_open_flows_give_way_and_forged_acks_establish_none() {
-    let mut bench = cramped("");
+everywhere!(half_open_flows_give_way_and_forged_acks_establish_none);
+fn half_open_flows_give_way_and_forged_acks_establish_none(place: Place) {
+    let mut bench = cramped(place, "");
     let before = Connection::open(&mut bench, stranger(0), 0);
     for n in 1..500 {
         let forged =
@@ -204,9 +101,9 @@ fn half_open_flows_give_way_and_forged_acks_establish_none() {
     assert_eq!(bench.live_flows(), 2);
 }
 
-#[test]
-fn only_a_reset_or_fin_that_fits_the_connection_ends_it() {
-    let mut bench = bench("");
+everywhere!(only_a_reset_or_fin_that_fits_the_connection_ends_it);
+fn only_a_reset_or_fin_that_fits_the_connection_ends_it(place: Place) {
+    let mut bench = bench(place, "");
     let connection = Connection::open(&mut bench, stranger(0), u32::MAX - 1);
     connection.works(&mut bench);
     for sent in [1 << 20, 1 << 31, u32::MAX] {
@@ -226,9 +123,9 @@ fn only_a_reset_or_fin_that_fits_the_connection_ends_it() {
     assert_eq!(bench.live_flows(), 0);
 }
 
-#[test]
-fn each_state_has_its_timeout_and_an_expired_flow_is_reset() {
-    let mut bench = bench("");
+everywhere!(each_state_has_its_timeout_and_an_expired_flow_is_reset);
+fn each_state_has_its_timeout_and_an_expired_flow_is_reset(place: Place) {
+    let mut bench = bench(place, "");
     let [established, closing, closed] =
         [0, 1, 2].map(|n| Connection::open(&mut bench, stranger(n), 0));
     bench.send(&syn_from(3));
@@ -246,9 +143,9 @@ fn each_state_has_its_timeout_and_an_expired_flow_is_reset() {
     assert!(matches!(bench.send(&late), Fate::Passed(_)), "the host resets it");
 }
 
-#[test]
-fn flows_and_handshakes_survive_changes_and_a_reused_port_starts_afresh() {
-    let mut bench = bench("");
+everywhere!(flows_and_handshakes_survive_changes_and_a_reused_port_starts_afresh);
+fn flows_and_handshakes_survive_changes_and_a_reused_port_starts_afresh(place: Place) {
+    let mut bench = bench(place, "");
     let [staying, closed] = [0, 1].map(|n| Connection::open(&mut bench, stranger(n), 0));
     let opening =
         Connection::begin(&mut bench, stranger(2), V4.service(), &Segment::new(SYN, 0, 0));
@@ -262,11 +159,11 @@ fn flows_and_handshakes_survive_changes_and_a_reused_port_starts_afresh() {
     staying.works(&mut bench);
 }
 
-#[test]
-fn one_client_port_to_two_services_on_one_backend_gets_each_reply_from_its_own() {
+everywhere!(one_client_port_to_two_services_on_one_backend_gets_each_reply_from_its_own);
+fn one_client_port_to_two_services_on_one_backend_gets_each_reply_from_its_own(place: Place) {
     let second = SocketAddr::new(V4.service().ip(), 81);
     let services = pool([0], "") + &service(second, [V4.backend(0)], "forward = \"nat\"");
-    let mut bench = Bench::new(Place::Native, 65536, &services);
+    let mut bench = Bench::new(place, 65536, &services);
     let open = |to| {
         Connection::begin(&mut bench, stranger(0), to, &Segment::new(SYN, 0, 0))
             .complete(&mut bench)
@@ -275,13 +172,13 @@ fn one_client_port_to_two_services_on_one_backend_gets_each_reply_from_its_own()
     both.iter().for_each(|connection| connection.works(&mut bench));
 }
 
-#[test]
-fn preserve_client_keeps_the_address_and_changes_the_port_only_on_a_collision() {
+everywhere!(preserve_client_keeps_the_address_and_changes_the_port_only_on_a_collision);
+fn preserve_client_keeps_the_address_and_changes_the_port_only_on_a_collision(place: Place) {
     let (second, keys) =
         (SocketAddr::new(V4.service().ip(), 81), "forward = \"nat\"\npreserve_client = true");
     let services =
         [V4.service(), second].map(|listen| service(listen, [V4.backend(0)], keys)).concat();
-    let mut bench = Bench::new(Place::Native, 65536, &services);
+    let mut bench = Bench::new(place, 65536, &services);
     for client in [stranger(0), SocketAddr::new(stranger(0).ip(), 700)] {
         let open = |to| {
             Connection::begin(&mut bench, client, to, &Segment::new(SYN, 0, 0)).complete(&mut bench)
@@ -293,9 +190,9 @@ fn preserve_client_keeps_the_address_and_changes_the_port_only_on_a_collision() 
     }
 }
 
-#[test]
-fn clients_behind_one_address_do_not_share_fragment_ids() {
-    let mut bench = bench("protocol = \"udp\"");
+everywhere!(clients_behind_one_address_do_not_share_fragment_ids);
+fn clients_behind_one_address_do_not_share_fragment_ids(place: Place) {
+    let mut bench = bench(place, "protocol = \"udp\"");
     let datagrams =
         [0, 1].map(|n| Ip::udp(stranger(n), V4.service(), &[n as u8; 2000]).fragments(7, 1200));
     let ids = [0, 1].map(|piece| [0, 1].map(|n| bench.pass(&datagrams[n][piece]).label));
@@ -303,9 +200,9 @@ fn clients_behind_one_address_do_not_share_fragment_ids() {
     assert_ne!(ids[0][0], ids[0][1]);
 }
 
-#[test]
-fn a_udp_stream_moves_when_its_backend_is_evicted() {
-    let mut bench = bench("protocol = \"udp\"");
+everywhere!(a_udp_stream_moves_when_its_backend_is_evicted);
+fn a_udp_stream_moves_when_its_backend_is_evicted(place: Place) {
+    let mut bench = bench(place, "protocol = \"udp\"");
     let datagram = Ip::udp(stranger(0), V4.service(), b"x");
     assert_eq!(bench.pass(&datagram).to, V4.backend(0).ip());
     bench.reload(&pool([1], "protocol = \"udp\""));
@@ -314,26 +211,11 @@ fn a_udp_stream_moves_when_its_backend_is_evicted() {
     assert_eq!(bench.pass(&datagram).to, V4.backend(1).ip());
 }
 
-/// Sends a datagram from a client, and returns the source that the backend sees, if it gets there.
-fn query(bench: &mut Bench, n: u32) -> Option<SocketAddr> {
-    match bench.send(&Ip::udp(stranger(n), V4.service(), b"?")) {
-        Fate::Sent(frame) => Some(Ip::read(&frame).source()),
-        _ => None,
-    }
-}
-
-/// Sends a datagram from backend 0, and returns the client that gets it, if any does.
-fn reply(bench: &mut Bench, to: SocketAddr) -> Option<IpAddr> {
-    match bench.send(&Ip::udp(V4.backend(0), to, b"!")) {
-        Fate::Sent(frame) => Some(Ip::read(&frame).to).filter(|&to| to != V4.backend(0).ip()),
-        _ => None,
-    }
-}
-
-#[test]
-fn a_udp_reply_reaches_the_client_that_asked_or_nobody() {
+everywhere!(a_udp_reply_reaches_the_client_that_asked_or_nobody);
+fn a_udp_reply_reaches_the_client_that_asked_or_nobody(place: Place) {
     for idle_timeout in ["60s", "1s"] {
-        let mut bench = cramped(&format!("protocol = \"udp\"\nidle_timeout = \"{idle_timeout}\""));
+        let mut bench =
+            cramped(place, &format!("protocol = \"udp\"\nidle_timeout = \"{idle_timeout}\""));
         let (mut random, mut delivered) = (fastrand::Rng::with_seed(12), 0);
         // When each reply is due, its address, and who asked.
         let mut awaited = Vec::new();
@@ -356,9 +238,9 @@ fn a_udp_reply_reaches_the_client_that_asked_or_nobody() {
     }
 }
 
-#[test]
-fn an_answered_udp_flow_frees_its_port_when_it_expires() {
-    let mut bench = cramped("protocol = \"udp\"\nidle_timeout = \"1s\"");
+everywhere!(an_answered_udp_flow_frees_its_port_when_it_expires);
+fn an_answered_udp_flow_frees_its_port_when_it_expires(place: Place) {
+    let mut bench = cramped(place, "protocol = \"udp\"\nidle_timeout = \"1s\"");
     for n in 0..320 {
         let source = query(&mut bench, n).expect("a port is free");
         assert_eq!(reply(&mut bench, source), Some(stranger(n).ip()));
@@ -366,10 +248,10 @@ fn an_answered_udp_flow_frees_its_port_when_it_expires() {
     }
 }
 
-#[test]
-fn a_backend_that_goes_on_sending_to_a_client_that_moved_reaches_no_other() {
+everywhere!(a_backend_that_goes_on_sending_to_a_client_that_moved_reaches_no_other);
+fn a_backend_that_goes_on_sending_to_a_client_that_moved_reaches_no_other(place: Place) {
     let udp = "protocol = \"udp\"";
-    let mut bench = cramped(udp);
+    let mut bench = cramped(place, udp);
     let source = query(&mut bench, 0).unwrap();
     bench.reload(&pool([1], udp));
     bench.alter(|service| service.evicted = vec![V4.backend(0)]);
@@ -382,10 +264,10 @@ fn a_backend_that_goes_on_sending_to_a_client_that_moved_reaches_no_other() {
     }
 }
 
-#[test]
-fn a_reset_after_much_unacknowledged_data_ends_the_connection() {
+everywhere!(a_reset_after_much_unacknowledged_data_ends_the_connection);
+fn a_reset_after_much_unacknowledged_data_ends_the_connection(place: Place) {
     const SEGMENT: usize = 1400;
-    let mut bench = bench("");
+    let mut bench = bench(place, "");
     for (n, from_client) in [true, false].into_iter().enumerate() {
         let flow = Connection::open(&mut bench, stranger(n as u32), u32::MAX - 100_000);
         let (from, to) =
@@ -402,9 +284,9 @@ fn a_reset_after_much_unacknowledged_data_ends_the_connection() {
     }
 }
 
-#[test]
-fn forged_data_does_not_make_room_for_a_forged_reset() {
-    let mut bench = bench("");
+everywhere!(forged_data_does_not_make_room_for_a_forged_reset);
+fn forged_data_does_not_make_room_for_a_forged_reset(place: Place) {
+    let mut bench = bench(place, "");
     let flow = Connection::open(&mut bench, stranger(0), 0);
     for sent in [1 << 17, 1 << 24, 1 << 31] {
         for (flags, len) in [(ACK, 1), (FIN | ACK, 0)] {
@@ -416,9 +298,9 @@ fn forged_data_does_not_make_room_for_a_forged_reset() {
     }
 }
 
-#[test]
-fn a_new_flow_is_not_refused_while_the_host_has_no_route() {
-    let mut bench = bench("");
+everywhere!(a_new_flow_is_not_refused_while_the_host_has_no_route);
+fn a_new_flow_is_not_refused_while_the_host_has_no_route(place: Place) {
+    let mut bench = bench(place, "");
     let snapshot = bench.snapshot();
     bench.path.apply(&snapshot, |backend| (Default::default(), backend)).unwrap();
     assert_eq!(bench.send(&syn_from(0)), Fate::Dropped);

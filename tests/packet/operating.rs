@@ -160,7 +160,7 @@ fn a_restart_resumes_flows_and_detach_clears_all() {
     balancer.write_config(&site.config(&site.service(V4, [1], "")).replace("16384", "4096"));
     balancer.restart();
     assert_echoes(&stream, 10);
-    wait_until("it says so", || balancer.process.output().contains("keeps its earlier size"));
+    wait_until("it says so", || balancer.process.output().contains("is not in effect yet"));
     assert!(!attached(site.host()).contains("xdp"));
     balancer.kill();
     assert!(attached(site.host()).contains("maglev"));

@@ -7,6 +7,7 @@ mod fixtures;
 mod site;
 mod verifier;
 
+use maglev_packet::state::{Arrays, Map, backend::BackendId};
 use maglev_testkit::{
     Backend, Balancer,
     lab::Family::{self, V4},
@@ -107,6 +108,6 @@ fn only_cpus_that_are_online_have_counters() {
     let maps = bench::Bench::new(bench::Place::Tc, 1024, &config).path.maps;
     let online = std::thread::available_parallelism().unwrap().get();
     assert!(aya::util::nr_cpus().unwrap() > online);
-    let rows = maps.rows(maglev_packet::tables::Map::Counters);
-    assert_eq!(rows, online as u32 * maglev_packet::backend::Id::COUNT);
+    let rows = maps.rows(Map::Counters);
+    assert_eq!(rows, online as u32 * BackendId::COUNT);
 }

@@ -45,10 +45,13 @@ fn figure<'a>(log: &'a str, label: &str) -> &'a str {
 
 #[test]
 fn every_program_keeps_to_its_share_of_the_verifiers_limits() {
+    let rows = [1 << 20; maglev_packet::state::Map::ALL.len()];
     let mut loader = EbpfLoader::new();
     loader.btf(None).verifier_log_level(VerifierLogLevel::STATS);
     // The verifier treats this as a constant, and any value but 0 takes the same paths.
     loader.override_global("MAGLEV_JIFFY", &1_u64, false);
+    // It also skips code that the maps' sizes rule out, so none of them may look unused.
+    loader.override_global::<&[u32]>("MAGLEV_ROWS", &rows, false);
     let mut too_large = Vec::new();
     for object in objects() {
         let mut ebpf = loader.load(&object).unwrap();

@@ -20,7 +20,7 @@ use maglev_lb::{
     kernel::{Offline, programs},
     snapshot::Snapshot,
 };
-use maglev_packet::backend::{Hop, Macs};
+use maglev_packet::wire::{Hop, Macs};
 use maglev_testkit::packets::{ACK, Ip, SYN, Segment};
 use script::Script;
 use std::{
@@ -213,7 +213,7 @@ impl Args {
             Hop { macs: Macs { destination: 3, source: 1 }, interface: 1, mtu: 1600, vlan: 0 };
         let route = |_| (hop, self.address(0, 0));
         let first = self.snapshot(mode, 0)?;
-        let mut ours = Offline::in_kernel(&first)?;
+        let mut ours = Offline::in_kernel(&first, None)?;
         ours.apply(&first, route)?;
         if matches!(mode, Mode::Changed | Mode::SecondChance) {
             ours.apply(&self.snapshot(mode, 1)?, route)?;

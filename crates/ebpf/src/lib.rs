@@ -8,19 +8,27 @@ mod skb;
 mod xdp;
 
 use aya_ebpf::btf_maps::PerCpuArray;
-use maglev_packet::{Scratch, Verdict, opaque};
+use maglev_packet::opaque;
 pub use skb::Skb;
 pub use xdp::Xdp;
 
-/// A map of one [`Scratch`] for each processor.
-pub type ScratchMap = PerCpuArray<[u64; size_of::<Scratch>().div_ceil(8)], 1>;
-
-/// Lends `work` this processor's scratch memory. Only a program at ingress may call this, once.
+/// Lends `work` this CPU's working memory, which `map` holds as plain words.
+///
+/// # Safety
+///
+/// All zeros must be a valid `T`, and `map` must hold nothing else. Only a program at ingress may
+/// call this, once, since a CPU handles one arriving packet at a time.
 #[inline(always)]
-pub fn with_scratch(map: &ScratchMap, work: impl FnOnce(&mut Scratch) -> Verdict) -> Verdict {
-    // SAFETY: it starts as zeros, and a processor handles one arriving packet at a time.
-    map.get_ptr_mut(0).map_or(Verdict::Pass, |scratch| work(unsafe { &mut *scratch.cast() }))
+pub unsafe fn with_scratch<T, R, const WORDS: usize>(
+    map: &ScratchMap<WORDS>,
+    work: impl FnOnce(&mut T) -> R,
+) -> Option<R> {
+    const { assert!(size_of::<T>() <= 8 * WORDS) };
+    // SAFETY: the caller's promise.
+    map.get_ptr_mut(0).map(|scratch| work(unsafe { &mut *scratch.cast() }))
 }
+
+pub type ScratchMap<const WORDS: usize> = PerCpuArray<[u64; WORDS], 1>;
 
 /// The `N` bytes at offset `at` of the packet that lies between `data` and `end`.
 ///

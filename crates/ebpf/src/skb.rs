@@ -7,8 +7,8 @@ use aya_ebpf::bindings::{
     bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
 };
 use aya_ebpf::helpers::{bpf_csum_update, bpf_redirect};
-use maglev_packet::tunnel::Mode;
-use maglev_packet::{Change, Family, Frame, Room, Verdict};
+use maglev_packet::Verdict;
+use maglev_packet::wire::{ChecksumChange, Family, Frame, Mode, Room};
 
 use crate::{field, helper};
 
@@ -67,7 +67,7 @@ impl Skb {
         field!(self.context, len) as usize
     }
 
-    /// Segments keep their size: the sender, not the balancer, learns what fits.
+    /// Segments keep their size. If they no longer fit, the sender is told to send smaller ones.
     #[inline(always)]
     fn adjust(&mut self, by: i32, flags: u32) -> Option<()> {
         let flags = u64::from(flags | BPF_F_ADJ_ROOM_FIXED_GSO);
@@ -160,7 +160,7 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
-    fn patch_checksum(&mut self, at: usize, change: &Change) -> Option<()> {
+    fn patch_checksum(&mut self, at: usize, change: &ChecksumChange) -> Option<()> {
         let optional = if change.optional { BPF_F_MARK_MANGLED_0 } else { 0 };
         self.add_to_checksum(at, change.pseudo_header, optional | BPF_F_PSEUDO_HDR)?;
         if change.family == Family::V6 {

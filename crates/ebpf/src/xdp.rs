@@ -1,7 +1,8 @@
 //! A frame at XDP.
 
 use aya_ebpf::bindings::{xdp_action, xdp_md};
-use maglev_packet::{Frame, Room, Verdict};
+use maglev_packet::Verdict;
+use maglev_packet::wire::{Frame, Room};
 
 use crate::{field, helper};
 

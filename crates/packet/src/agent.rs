@@ -1,10 +1,9 @@
 //! One frame through the agent on a backend: it unwraps tunnels and gives second chances.
 
-use crate::backend::Macs;
-use crate::parse::{Kind, Packet};
-use crate::tunnel::{GRE_PROTOCOL, GUE_PORT, gre, gue};
-use crate::wire::{Header, ethernet, ipv4, ipv6, tcp, udp};
-use crate::{Address, Family, Frame, Protocol, Scratch, Tuple, Verdict, chain, rewrite};
+use crate::verdict::Verdict;
+use crate::wire::header::{Header, ethernet, gre, gue, gue_chain, ipv4, ipv6, tcp, udp};
+use crate::wire::parse::{Packet, PacketKind};
+use crate::wire::{Address, Family, Frame, Macs, Protocol, Tuple, rewrite};
 
 /// The agent's lists of networks, which share one prefix tree.
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +46,16 @@ pub enum Claim {
     Open,
 }
 
+/// Working memory for one packet, which eBPF keeps off its small stack. All zeros is a valid value.
+pub struct Scratch {
+    outer: Packet,
+    packet: Packet,
+}
+
+impl Scratch {
+    pub const EMPTY: Self = Self { outer: Packet::EMPTY, packet: Packet::EMPTY };
+}
+
 /// A tunnel's headers.
 struct Wrapper<'a> {
     outer: &'a Packet,
@@ -54,12 +63,22 @@ struct Wrapper<'a> {
     end: usize,
 }
 
+/// The fields at the start of a chain. See [`gue_chain`].
+struct ChainHead {
+    /// Their offset.
+    at: usize,
+    count: u8,
+    tried: u8,
+    fallback: u8,
+    doubtful: u8,
+}
+
 /// Decides what becomes of a frame that arrives at a backend. [`Verdict::Forward`] means that the
 /// host must route it: its outer destination is now another backend.
 #[inline(always)]
 pub fn receive<F: Frame>(frame: &mut F, host: &impl Host<F>, scratch: &mut Scratch) -> Verdict {
-    let Scratch { outer, packet, .. } = scratch;
-    if !outer.read_ip(frame, ethernet::LEN) || outer.kind != Kind::Whole {
+    let Scratch { outer, packet } = scratch;
+    if !outer.read_ip(frame, ethernet::LEN) || outer.kind != PacketKind::Whole {
         return Verdict::Pass;
     }
     let Some(wrapper) = Wrapper::parse(frame, outer, packet) else { return Verdict::Pass };
@@ -70,8 +89,11 @@ pub fn receive<F: Frame>(frame: &mut F, host: &impl Host<F>, scratch: &mut Scrat
     }
     let (inner, class) = (packet.family, packet.class);
     let Some(class) = with_outer_mark(class, outer.class) else { return Verdict::FAILED };
-    if wrapper.pass_on(frame, host, packet).is_some() {
-        return Verdict::Forward;
+    if wrapper.chain(frame).is_some() {
+        let claim = wrapper.claim(frame, host, packet);
+        if claim != Claim::Open && wrapper.pass_on(frame, host, packet, claim).is_some() {
+            return Verdict::Forward;
+        }
     }
     wrapper.unwrap(frame, inner, class).map_or(Verdict::FAILED, |()| Verdict::Pass)
 }
@@ -83,7 +105,7 @@ impl<'a> Wrapper<'a> {
         frame.pull(outer.transport as usize + udp::LEN);
         let at = outer.transport as usize;
         let (inner, len) = match outer.tuple.protocol {
-            GRE_PROTOCOL => {
+            gre::PROTOCOL => {
                 let header = frame.bytes::<{ gre::LEN }>(at)?;
                 let plain = header.get(gre::FLAGS_AND_VERSION) == 0;
                 (
@@ -92,7 +114,7 @@ impl<'a> Wrapper<'a> {
                 )
             }
             protocol if protocol == Protocol::Udp as u8 => {
-                if frame.bytes::<{ udp::LEN }>(at)?.get(udp::PORTS) as u16 != GUE_PORT {
+                if frame.bytes::<{ udp::LEN }>(at)?.get(udp::PORTS) as u16 != gue::PORT {
                     return None;
                 }
                 frame.pull(at + gue::LEN);
@@ -108,6 +130,25 @@ impl<'a> Wrapper<'a> {
         (packet.read_ip(frame, end) && packet.family == inner).then_some(Self { outer, end })
     }
 
+    /// The packet's chain, if it has a valid one with somewhere left to go.
+    #[inline(always)]
+    fn chain(&self, frame: &mut impl Frame) -> Option<ChainHead> {
+        let at = Some(self.outer.transport as usize + gue::LEN).filter(|&at| at < self.end)?;
+        let head = frame.bytes::<{ gue_chain::HEAD_LEN }>(at)?;
+        let (count, tried) = (head.get(gue_chain::COUNT), head.get(gue_chain::TRIED));
+        let (fallback, doubtful) = (head.get(gue_chain::FALLBACK), head.get(gue_chain::DOUBTFUL));
+        let is_valid = fallback <= count
+            && usize::from(count) <= gue_chain::MAX_COUNT
+            && at + gue_chain::len(count.into(), self.outer.family) <= self.end;
+        (is_valid && (tried < count || fallback != 0)).then_some(ChainHead {
+            at,
+            count,
+            tried,
+            fallback,
+            doubtful,
+        })
+    }
+
     /// Readdresses the frame to the next backend of its chain, if the flow is not here.
     ///
     /// Each step uses up an address, so a chain ends. A flow that nobody has open then goes back,
@@ -117,25 +158,12 @@ impl<'a> Wrapper<'a> {
         &self,
         frame: &mut F,
         host: &impl Host<F>,
-        packet: &mut Packet,
+        packet: &Packet,
+        claim: Claim,
     ) -> Option<()> {
         let (family, here) = (self.outer.family, self.outer.tuple.destination);
-        let at = self.outer.transport as usize + gue::LEN;
-        if self.end <= at {
-            return None;
-        }
-        let head = frame.bytes::<{ chain::HEAD_LEN }>(at)?;
-        let (count, tried) = (head.get(chain::COUNT), head.get(chain::TRIED));
-        let (fallback, doubtful) = (head.get(chain::FALLBACK), head.get(chain::DOUBTFUL));
-        if tried >= count && fallback == 0
-            || fallback > count
-            || usize::from(count) > chain::MAX_LEN
-            || at + chain::wire_len(count.into(), family) > self.end
-        {
-            return None;
-        }
-        let claim = self.claim(frame, host, packet);
-        // A closed socket most likely waits for this FIN, which a dead host would swallow.
+        let ChainHead { at, count, tried, fallback, doubtful } = self.chain(frame)?;
+        // A closed socket is probably waiting for this FIN, so skip the hosts that may be dead.
         let is_awaited = packet.has(tcp::FIN) && (claim == Claim::Closed || fallback != 0);
         let goes_on = tried < count.saturating_sub(if is_awaited { doubtful } else { 0 });
         let (index, tried, fallback) = match (claim, goes_on) {
@@ -144,16 +172,16 @@ impl<'a> Wrapper<'a> {
             (Claim::None, true) => (tried, tried + 1, fallback),
             (Claim::None, false) => (fallback.checked_sub(1)?, count, 0),
         };
-        let place = at + chain::wire_len(index.into(), family);
+        let place = at + gue_chain::len(index.into(), family);
         let next = rewrite::get_address(frame, place, family)?;
         if !host.lists(List::Allowed, next) {
             host.refuse(next);
             return None;
         }
         rewrite::put_address(frame, place, family, here)?;
-        let head = frame.bytes::<{ chain::HEAD_LEN }>(at)?;
-        head.set(chain::TRIED, tried);
-        head.set(chain::FALLBACK, fallback);
+        let head = frame.bytes::<{ gue_chain::HEAD_LEN }>(at)?;
+        head.set(gue_chain::TRIED, tried);
+        head.set(gue_chain::FALLBACK, fallback);
         frame.bytes::<{ udp::LEN }>(self.outer.transport as usize)?.set(udp::CHECKSUM, 0);
         rewrite::addresses(frame, ethernet::LEN, family, here, next)?;
         Some(())
@@ -164,7 +192,7 @@ impl<'a> Wrapper<'a> {
         if !packet.read(frame, self.end)
             || !packet.tuple.is_tcp()
             || packet.is_syn()
-            || packet.kind == Kind::LaterFragment
+            || packet.kind == PacketKind::LaterFragment
         {
             return Claim::Open;
         }

@@ -2,16 +2,10 @@
 //! hash that places a flow in this balancer's memory.
 
 use core::net::SocketAddr;
+
+use crate::wire::{Family, Protocol, Tuple};
+
 use xxhash_rust::{const_xxh64, xxh64::xxh64};
-
-use crate::{Family, Tuple};
-
-/// A service's transport, as its IP protocol number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Protocol {
-    Tcp = 6,
-    Udp = 17,
-}
 
 /// Which part of a flow chooses its slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,14 +53,14 @@ impl Tuple {
         }
     }
 
-    /// A hash that costs next to nothing, for where a collision costs nothing either.
+    /// A very cheap hash, for uses where a collision does no harm.
     #[inline(always)]
     pub(crate) fn digest(&self) -> u64 {
         let ends = self.source.high ^ self.source.low ^ self.destination.low << 16;
         mix(ends, u64::from(self.ports()) << 32)
     }
 
-    /// A hash that nobody can aim at a chosen bucket without the secret.
+    /// The hash that places a flow in the maps. The secret keeps attackers from choosing a bucket.
     #[inline(always)]
     pub(crate) fn key(&self, secret: u64, family: Family) -> u64 {
         let (from, to) = (self.source, self.destination);

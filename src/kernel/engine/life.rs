@@ -9,21 +9,18 @@ use crate::{
     host::{Interfaces, announce::Announcer, netlink::Netlink},
     kernel::{
         Capacity, Steering, agent,
-        attach::{self, Attachments, Site},
-        census::Census,
+        attach::{self, Attachments, HostView},
+        flow_count::{FlowCount, FlowCounter},
         maps,
+        pinned::{self, PinnedMaps},
         pins::{InUse, Pins},
-        programs::{self, Pinned, Programs},
+        programs::{self, Programs},
         sessions,
         store::{self, Store},
     },
 };
 use anyhow::Context;
-use maglev_packet::{
-    Tables,
-    backend::Id,
-    tables::{Map, Sizes},
-};
+use maglev_packet::state::{Arrays, Map};
 use std::{cell::LazyCell, collections::BTreeSet, os::unix::ffi::OsStrExt, path::Path, sync::Arc};
 
 impl Engine {
@@ -36,9 +33,8 @@ impl Engine {
         pins.clear_abandoned();
         let attached = attach::find_attached(&netlink, &interfaces, Some(&pins));
         if let Some((name, id)) = attached
-            && !(pins.program(name, id).is_some() && pins.has_maps())
-            && let Err(error) = pins.recover(id)
-            && !pins.has_maps()
+            && let Err(error) = pinned::follow_program(&pins, name, id)
+            && !pinned::holds_flows(&pins)
         {
             return Err(error.context(
                 "an earlier run's packet path is attached, and its pins are not under `pin_dir`. \
@@ -46,17 +42,11 @@ impl Engine {
             ));
         }
 
-        let pinned = Pinned::open(&pins)?;
-        let rows = |map| pinned.rows(map).filter(|&rows| rows > 1).unwrap_or(0);
-        let tables = Sizes {
-            flows: rows(Map::Flows),
-            sessions: rows(Map::Sessions),
-            session_index: rows(Map::SessionIndex),
-        };
-        let cpus = programs::cpus()?.max(rows(Map::Counters) / Id::COUNT);
-        let capacity = Capacity { arena_rows: rows(Map::Arena).max(1), tables, cpus };
-        let programs = Programs::load(&capacity, Some(&pins))?;
-        // The checks of an earlier run are over, and so is its last change.
+        let found = PinnedMaps::open(&pins)?;
+        let mut capacity = Capacity::of(|map| found.rows(map));
+        capacity.cpus = capacity.cpus.max(programs::cpus()?);
+        let programs = Programs::load(&capacity, &pins)?;
+        // An earlier run's checks are over. Wait for any packet that still reads its retired tables.
         maps::fill(programs.maps.words(Map::Probes), std::iter::repeat(0));
         if capacity.arena_rows > 1 {
             programs.barrier.wait()?;
@@ -64,17 +54,18 @@ impl Engine {
         let mut store = Store::adopt(&programs.maps);
         store.catch_up(
             &programs.maps,
-            attached.is_some() && programs.maps.head().pauses_at().is_none(),
+            attached.is_some() && programs.maps.root_row().pauses_at().is_none(),
         );
-        store.roster.random_ports = true;
-        store.roster.has_connections_to_end = attached.is_some();
-        let site = Site { netlink: &netlink, interfaces: &interfaces, pins: &pins };
+        store.backend_ids.random_ports = true;
+        store.backend_ids.has_connections_to_end = attached.is_some();
+        let host = HostView { netlink: &netlink, interfaces: &interfaces, pins: &pins };
         Ok(Self {
-            attachments: Attachments::choose(&site, &config),
+            attachments: Attachments::choose(&host, &config),
             is_inherited: attached.is_some() || !store.listeners().is_empty(),
             snapshot: Arc::default(),
             faults: Vec::new(),
-            errors: sessions::Errors::adopt(&programs.maps, &store),
+            errors: sessions::IcmpErrors::adopt(&programs.maps, &store),
+            flow_counter: FlowCounter::new(programs.maps.clone(), false).into(),
             hops: Default::default(),
             announcer: Announcer::default(),
             compared_with: None,
@@ -90,8 +81,8 @@ impl Engine {
         })
     }
 
-    /// For a config that has no service for the packet path: one that an earlier run of this
-    /// balancer left attached, or one that would take this config's traffic.
+    /// For a config that has no service for the packet path. Finds a packet path that must be
+    /// removed: one that an earlier run of this balancer left, or one that would take its traffic.
     pub fn leftover(config: &Config, steering: Arc<Steering>) -> anyhow::Result<Option<Self>> {
         // A proxy must also run where there is no netlink, and then there is no packet path.
         let is_attached = Netlink::open().is_ok_and(|netlink| {
@@ -114,7 +105,7 @@ impl Engine {
             Err(error) if error.is::<InUse>() => return Ok(None),
             engine => engine?,
         };
-        let is_ours = [0, owner(config)].contains(&engine.maps().head().owner());
+        let is_ours = [0, owner(config)].contains(&engine.maps().root_row().owner());
         let is_in_the_way =
             affinity::keeps_flows(&engine.store.serving(), config, |_| Usage::InUse).is_err();
         Ok((is_ours || is_in_the_way).then_some(engine))
@@ -122,14 +113,14 @@ impl Engine {
 
     /// Fails if `config` would break the flows that an earlier run left.
     pub fn check_inheritance(&self, config: &Config) -> anyhow::Result<()> {
-        let census = LazyCell::new(|| Census::take(self.maps()));
-        affinity::keeps_flows(&self.store.serving(), config, |service| self.usage(&census, service))
+        let count = LazyCell::new(|| FlowCount::of_all_rows(self.maps()));
+        affinity::keeps_flows(&self.store.serving(), config, |service| self.usage(&count, service))
             .context("the kernel holds flows of an earlier run, which `maglev detach` would end")
     }
 
     /// Notes whose packet path this is, now that it serves that balancer's config.
     pub(super) fn claim(&self, config: &Config) {
-        self.maps().head().set_owner(owner(config));
+        self.maps().root_row().set_owner(owner(config));
         self.pins.set_stopped(false);
     }
 
@@ -141,13 +132,13 @@ impl Engine {
         if self.is_inherited {
             return Ok(());
         }
-        let census = Census::take(self.maps());
-        if self.store.serving().iter().all(|service| self.usage(&census, service) == Usage::Idle) {
+        let count = FlowCount::of_all_rows(self.maps());
+        if self.store.serving().iter().all(|service| self.usage(&count, service) == Usage::Idle) {
             return clear(&self.netlink, self.pins);
         }
         let removed = remove_addresses(&self.netlink, &Interfaces::read(&self.netlink)?);
         let grace = self.snapshot.config.proxy.shutdown_timeout.as_secs() as u32;
-        self.maps().head().set_pauses_at(Some(self.maps().now() + grace));
+        self.maps().root_row().set_pauses_at(Some(self.maps().now() + grace));
         store::stop(self.maps());
         self.pins.set_stopped(true);
         removed
@@ -158,8 +149,8 @@ impl Engine {
         self.steering.set(None);
         let maps = self.programs.maps.clone();
         for listener in self.store.listeners() {
-            self.store.roster.retire(&listener, false, maps.now());
-            self.store.roster.evict(&maps, &listener);
+            self.store.backend_ids.retire(&listener, false, maps.now());
+            self.store.backend_ids.evict(&maps, &listener);
         }
         sessions::end_evicted(&maps);
         clear(&self.netlink, self.pins)
@@ -179,7 +170,7 @@ fn remove_addresses(netlink: &Netlink, interfaces: &Interfaces) -> anyhow::Resul
 fn clear(netlink: &Netlink, pins: Pins) -> anyhow::Result<()> {
     let interfaces = &Interfaces::read(netlink)?;
     remove_addresses(netlink, interfaces)?;
-    attach::detach(&Site { netlink, interfaces, pins: &pins }, |_, _| false)?;
+    attach::detach(&HostView { netlink, interfaces, pins: &pins }, |_, _| false)?;
     pins.clear()
 }
 

@@ -1,24 +1,25 @@
-//! A running packet path: its programs, its store and the host round them.
+//! A running packet path: its programs, its store, and what they need from the host.
 //!
-//! This file applies snapshots. `life.rs` starts and stops it, and `repair.rs` keeps the host as
-//! it should be.
+//! This file applies snapshots. `life.rs` starts and stops the packet path, `resize.rs` changes the
+//! size of its flow tables, and `repair.rs` keeps the host as it should be.
 
 mod life;
 mod repair;
+mod resize;
 
 pub use life::detach;
 
 use super::{
-    Capacity, Maps, Steering,
+    Capacity, Maps, Steering, TableSizes,
     attach::{self, Attachments},
-    census::Census,
     check,
+    flow_count::{FlowCount, FlowCounter},
     hops::Hops,
     pins::Pins,
     programs::{self, Programs},
-    report::Cast,
-    sessions::Errors,
-    store::{self, Addresses, Store},
+    report::TrafficReader,
+    sessions::IcmpErrors,
+    store::{self, HostAddresses, Store},
 };
 use crate::{
     config::{self, Hook, affinity},
@@ -27,7 +28,6 @@ use crate::{
     snapshot::Snapshot,
 };
 use anyhow::bail;
-use maglev_packet::tables::Sizes;
 use std::{
     collections::{BTreeSet, HashSet},
     net::IpAddr,
@@ -40,11 +40,12 @@ const SPARE_ROWS: u32 = 1 << 16;
 pub struct Engine {
     pub programs: Programs,
     pub store: Store,
+    pub flow_counter: Arc<FlowCounter>,
     /// What is being served.
     pub snapshot: Arc<Snapshot>,
     /// What the latest comparison with the host could not repair.
     pub faults: Vec<Fault>,
-    pub errors: Errors,
+    pub errors: IcmpErrors,
     config: config::PacketSettings,
     steering: Arc<Steering>,
     capacity: Capacity,
@@ -55,16 +56,16 @@ pub struct Engine {
     attachments: Attachments,
     announcer: Announcer,
     /// What the host was last compared with, unless the programs have been loaded since.
-    compared_with: Option<Wanted>,
+    compared_with: Option<HostNeeds>,
     /// The host's addresses, as the directory has them.
-    addresses: Addresses,
-    /// What forwards is an earlier run's: no snapshot of ours has been published.
+    addresses: HostAddresses,
+    /// An earlier run's tables are forwarding: this one has published no snapshot yet.
     is_inherited: bool,
 }
 
 /// What a snapshot asks of the host.
 #[derive(Clone, PartialEq)]
-struct Wanted {
+struct HostNeeds {
     /// The interfaces by which backends are reached.
     exits: BTreeSet<u32>,
     /// Whether checks need the program at egress.
@@ -85,43 +86,29 @@ impl Engine {
         &self.programs.maps
     }
 
-    pub fn cast(&self, only: Option<&str>) -> Cast {
-        Cast::new(&self.store, self.maps(), &self.snapshot, only)
+    pub fn reader(&self, only: Option<&str>) -> TrafficReader {
+        TrafficReader::new(&self.store, self.flow_counter.clone(), &self.snapshot, only)
     }
 
-    /// Entries do not say enough to be moved to a table of another size, so a new `flows` waits
-    /// for a start at which no flow would be lost.
-    fn tables_to_keep(&self) -> Sizes {
-        let has = self.capacity.tables;
-        let is_first = self.snapshot.services.is_empty();
-        if !is_first || has == Capacity::tables(self.config.flows, has.flows > 0, has.sessions > 0)
-        {
-            return has;
-        }
-        match Census::take(self.maps()).total() {
-            0 => Capacity::tables(0, false, false),
-            flows => {
-                tracing::warn!(
-                    "the flow table keeps its earlier size, since it holds {flows} flows: \
-                     `maglev detach` between runs drops them"
-                );
-                has
-            }
-        }
-    }
-
-    /// The loader finds the maps that it keeps by their pins.
-    fn load(&mut self, capacity: Capacity) -> anyhow::Result<()> {
+    /// Loads the programs again, over the maps that `capacity` lets them keep.
+    fn load(&mut self, capacity: &Capacity) -> anyhow::Result<Programs> {
+        // The loader finds those maps by their pins.
         self.pins.repair()?;
-        self.programs.repair_pins(&self.pins)?;
-        self.programs = Programs::load(&capacity, Some(&self.pins))?;
+        self.programs.pin_maps(&self.pins)?;
+        Programs::load(capacity, &self.pins)
+    }
+
+    /// Makes `programs` the ones that the next comparison with the host pins and attaches, and
+    /// returns the old ones.
+    fn switch_to(&mut self, programs: Programs, capacity: Capacity) -> Programs {
+        self.flow_counter = FlowCounter::new(programs.maps.clone(), false).into();
         (self.capacity, self.compared_with) = (capacity, None);
-        Ok(())
+        std::mem::replace(&mut self.programs, programs)
     }
 
     /// Whether `service` has flows here.
-    pub fn usage(&self, census: &Census, service: &affinity::FlowNeeds) -> affinity::Usage {
-        self.store.usage(self.maps(), census, service)
+    pub fn usage(&self, count: &FlowCount, service: &affinity::FlowNeeds) -> affinity::Usage {
+        self.store.usage(self.maps(), count, service)
     }
 
     /// Fails if this host cannot serve the services that `next` changes.
@@ -152,27 +139,27 @@ impl Engine {
         let staged = self.store.stage(&self.programs.maps, next, &addresses)?;
         let has_other_backends = staged.has_other_backends;
 
-        let needs = Capacity::tables_for(next);
-        let (has, rows) = (self.tables_to_keep(), self.capacity.arena_rows);
+        // A table that exists keeps its size until `resize_tables`.
+        let needs = TableSizes::needed_by(next);
+        let (has, rows) = (self.capacity.tables, self.capacity.arena_rows);
         let or_else = |has: u32, needs: u32| if has > 0 { has } else { needs };
-        let tables = Sizes {
+        let tables = TableSizes {
             flows: or_else(has.flows, needs.flows),
             sessions: or_else(has.sessions, needs.sessions),
-            session_index: or_else(has.session_index, needs.session_index),
         };
-        // Growing means passing the verifier again, so it is done once for all that is coming.
+        // Growing the arena means verifying the programs again, so leave room for later tables too.
         let ample = || (staged.rows() + staged.awaited_rows()) * 2 + SPARE_ROWS;
         let arena_rows = if staged.rows() > rows { ample() } else { rows };
         let cpus = self.capacity.cpus.max(programs::cpus()?);
         let capacity = Capacity { arena_rows, tables, cpus };
         if capacity != self.capacity {
-            self.load(capacity)?;
+            let programs = self.load(&capacity)?;
+            self.switch_to(programs, capacity);
         }
         let (is_first, is_reloaded) =
             (self.snapshot.services.is_empty(), self.compared_with.is_none());
-        self.maps().head().set_sizes(tables);
         if has_other_backends || is_first {
-            self.route_new_members(next)?;
+            self.route_new_backends(next)?;
         }
 
         // The programs come first, and addresses only once their packets will be served. Later
@@ -184,6 +171,7 @@ impl Engine {
             bail!("{}", fault.text);
         }
         self.store.publish(&self.programs.maps, staged);
+        let has_new_config = !Arc::ptr_eq(&self.snapshot.config, &next.config);
         (self.snapshot, self.addresses, self.is_inherited) = (next.clone(), addresses, false);
         if is_first {
             self.claim(&next.config);
@@ -195,19 +183,24 @@ impl Engine {
             faults.extend(self.keep_addresses(&wanted));
             self.settle(wanted, faults);
         }
+        if has_new_config && let Err(error) = self.resize_tables() {
+            tracing::warn!(
+                "`flows` is not in effect yet, and the next reload tries again: {error:#}"
+            );
+        }
         Ok(())
     }
 
-    fn addresses_under(&self, snapshot: &Snapshot) -> Addresses {
+    fn addresses_under(&self, snapshot: &Snapshot) -> HostAddresses {
         let announced = announced(snapshot).into_iter();
         let announced: HashSet<_> =
             announced.filter(|&a| !self.interfaces.is_hosts_own(a)).collect();
-        Addresses { all: self.interfaces.local_addresses() | &announced, announced }
+        HostAddresses { all: self.interfaces.local_addresses() | &announced, announced }
     }
 
-    fn wanted(&self, snapshot: &Snapshot) -> Wanted {
+    fn wanted(&self, snapshot: &Snapshot) -> HostNeeds {
         let mut configs = snapshot.services.iter().map(|service| &service.config);
-        Wanted {
+        HostNeeds {
             exits: self.hops.exits(self.exit()),
             probes: configs.any(|c| c.mode().is_direct_return() && c.pool.health.is_some()),
             announced: announced(snapshot),
@@ -216,10 +209,10 @@ impl Engine {
 
     /// Lets checks find the way to each backend of direct return, removed ones included.
     fn steer(&self) {
-        let ways = self.store.backends().filter_map(|(id, member, service)| {
+        let ways = self.store.backends().filter_map(|(id, known, service)| {
             let service = service.filter(|service| service.mode().is_direct_return())?;
-            let way = (service.mode(), service.listener.ip(), member.address().ip());
-            member.forward().is_direct_return().then_some((way, id))
+            let way = (service.mode(), service.listener.ip(), known.address().ip());
+            known.forward().is_direct_return().then_some((way, id))
         });
         self.steering.set(Some((self.maps().clone(), ways.collect())));
     }
@@ -232,13 +225,14 @@ impl Engine {
     ) -> anyhow::Result<()> {
         self.store.learn(&self.programs.maps, service, owners)?;
         let snapshot = self.snapshot.clone();
-        self.route_new_members(&snapshot)?;
+        self.route_new_backends(&snapshot)?;
         self.steer();
         self.apply(&snapshot)
     }
 
-    fn route_new_members(&mut self, next: &Snapshot) -> anyhow::Result<()> {
-        let new = self.hops.route(&self.netlink, &self.interfaces, &self.store.roster, next, false);
+    fn route_new_backends(&mut self, next: &Snapshot) -> anyhow::Result<()> {
+        let new =
+            self.hops.route(&self.netlink, &self.interfaces, &self.store.backend_ids, next, false);
         self.hops.resolve(&self.netlink, &new)?;
         self.write_hops();
         Ok(())
@@ -260,6 +254,6 @@ impl Engine {
     }
 
     fn write_hops(&self) {
-        self.hops.write(self.maps(), &self.interfaces, &self.store.roster, self.exit());
+        self.hops.write(self.maps(), &self.interfaces, &self.store.backend_ids, self.exit());
     }
 }

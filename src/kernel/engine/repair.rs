@@ -3,16 +3,16 @@
 //! Nothing here relies on what was done before: each pass asks the kernel again. A pass runs when
 //! the kernel reports a change, and every second or two for what it does not report.
 
-use super::{Engine, Wanted};
+use super::{Engine, HostNeeds};
 use crate::{
     host::{self, Interfaces, netlink::News},
-    kernel::{attach::Site, programs},
+    kernel::{attach::HostView, pinned, programs},
     plane::Fault,
 };
-use maglev_packet::Tables;
+use maglev_packet::state::Arrays;
 
 impl Engine {
-    /// One pass, as deep as `news` calls for. With no news, the routes are taken as they were.
+    /// One pass. Routes are looked up again only if `news` says that they may have changed.
     pub fn repair(&mut self, news: News) -> anyhow::Result<()> {
         if news == News::Neighbours {
             return self.follow_neighbours();
@@ -20,7 +20,13 @@ impl Engine {
         let snapshot = self.snapshot.clone();
         self.interfaces = Interfaces::read(&self.netlink)?;
         if news == News::Anything {
-            self.hops.route(&self.netlink, &self.interfaces, &self.store.roster, &snapshot, true);
+            self.hops.route(
+                &self.netlink,
+                &self.interfaces,
+                &self.store.backend_ids,
+                &snapshot,
+                true,
+            );
             self.follow_neighbours()?;
         }
         self.hops.solicit(&self.netlink);
@@ -41,29 +47,30 @@ impl Engine {
     }
 
     /// Keeps the programs attached and pinned, and tells them which ports are the host's.
-    pub(super) fn keep_programs(&mut self, wanted: &Wanted) -> anyhow::Result<Vec<Fault>> {
+    pub(super) fn keep_programs(&mut self, wanted: &HostNeeds) -> anyhow::Result<Vec<Fault>> {
         if self.capacity.tables.sessions > 0 {
             let (first, last) = host::own_ports()?;
-            self.maps().head().set_host_ports(first, last);
+            self.maps().root_row().set_host_ports(first, last);
         }
-        let pinned = self.pins.repair().and_then(|()| self.programs.repair_pins(&self.pins));
+        let pinning = self.pins.repair().and_then(|()| self.programs.pin_maps(&self.pins));
         let interfaces = Interfaces::read(&self.netlink)?;
-        let site = Site { netlink: &self.netlink, interfaces: &interfaces, pins: &self.pins };
+        let view = HostView { netlink: &self.netlink, interfaces: &interfaces, pins: &self.pins };
         let mut faults =
-            self.attachments.keep(&site, &mut self.programs, &wanted.exits, wanted.probes);
+            self.attachments.keep(&view, &mut self.programs, &wanted.exits, wanted.probes);
         let is_whole = faults.iter().all(|fault| !fault.refuses_start);
         if is_whole && self.compared_with.as_ref().is_none_or(|old| old.probes != wanted.probes) {
-            self.attachments.prune(&site, wanted.probes)?;
+            self.attachments.prune(&view, wanted.probes)?;
+            pinned::remove_other_versions(&self.pins);
         }
-        let pinned = pinned.and_then(|()| {
+        let pinning = pinning.and_then(|()| {
             self.attachments.repair_pins(&mut self.programs, &self.pins, wanted.probes)
         });
         let about = |error: anyhow::Error| error.context("flows would not survive a restart");
-        faults.extend(pinned.err().map(|error| Fault::warning(&about(error))));
+        faults.extend(pinning.err().map(|error| Fault::warning(&about(error))));
         Ok(faults)
     }
 
-    pub(super) fn keep_addresses(&mut self, wanted: &Wanted) -> Vec<Fault> {
+    pub(super) fn keep_addresses(&mut self, wanted: &HostNeeds) -> Vec<Fault> {
         let errors = match Interfaces::read(&self.netlink) {
             Ok(interfaces) => self.announcer.keep(&self.netlink, &interfaces, &wanted.announced),
             Err(error) => vec![error.into()],
@@ -72,7 +79,7 @@ impl Engine {
     }
 
     /// Notes the outcome of a comparison.
-    pub(super) fn settle(&mut self, wanted: Wanted, faults: Vec<Fault>) {
+    pub(super) fn settle(&mut self, wanted: HostNeeds, faults: Vec<Fault>) {
         (self.compared_with, self.faults) = (Some(wanted), faults);
     }
 }

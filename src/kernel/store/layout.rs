@@ -7,15 +7,16 @@ use crate::{
     snapshot::ServiceSnapshot,
 };
 use maglev_packet::{
-    Address,
-    allow::Allow,
-    backend::Id,
-    chain,
-    history::{self, Histories},
-    recent,
-    service::{Earlier, Extras, Flags, Settings},
-    table::Table,
-    tables::Map,
+    state::{
+        Map,
+        backend::BackendId,
+        chain,
+        history::{self, Histories},
+        recent,
+        service::{AllowList, Earlier, Extras, Flags, ServiceSettings},
+        slots::SlotTable,
+    },
+    wire::Address,
 };
 use std::{net::IpAddr, ops::Range};
 
@@ -23,7 +24,7 @@ use std::{net::IpAddr, ops::Range};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
     /// Its table has size 0 while there is none yet.
-    pub settings: Settings,
+    pub settings: ServiceSettings,
     pub extras: Extras,
 }
 
@@ -31,7 +32,7 @@ impl Layout {
     /// Every run of rows that it uses.
     pub fn parts(&self) -> impl Iterator<Item = Range<u32>> + use<> {
         let Earlier { table, history, .. } = self.extras.earlier;
-        let earlier = extents(&Settings { table, history, ..Settings::default() });
+        let earlier = extents(&ServiceSettings { table, history, ..ServiceSettings::default() });
         let parts = extents(&self.settings).into_iter().chain(earlier);
         let parts = parts.chain([allow_rows(self.extras.allow)]);
         parts.filter(|rows| !rows.is_empty())
@@ -39,7 +40,7 @@ impl Layout {
 
     /// Keeps the `old` table for handshakes that began by it, if flows have other slots now.
     /// One that is kept already stays, since every SYN after it was recorded.
-    pub fn keep_earlier(&mut self, old: &Settings, now: u32) {
+    pub fn keep_earlier(&mut self, old: &ServiceSettings, now: u32) {
         let is_tracked = self.settings.flags.has(Flags::TRACKING);
         let was_direct = old.table.size != 0 && !old.flags.has(Flags::NAT);
         let earlier = &mut self.extras.earlier;
@@ -65,9 +66,9 @@ impl Layout {
         let edges = words.len() as u32 / 2;
         let there = maps::read(maps.arena(allow_rows(old)));
         if old.edges != edges || there.zip(words).any(|(there, wanted)| there != wanted) {
-            let rows = allow_rows(Allow { start: 0, edges }).end;
+            let rows = allow_rows(AllowList { start: 0, edges }).end;
             self.extras.allow =
-                Allow { start: if rows == 0 { 0 } else { space.take(rows) }, edges };
+                AllowList { start: if rows == 0 { 0 } else { space.take(rows) }, edges };
         }
     }
 
@@ -76,7 +77,7 @@ impl Layout {
     }
 }
 
-fn allow_rows(Allow { start, edges }: Allow) -> Range<u32> {
+fn allow_rows(AllowList { start, edges }: AllowList) -> Range<u32> {
     start..start + (2 * edges).div_ceil(Map::Arena.words() as u32)
 }
 
@@ -94,10 +95,10 @@ fn allow_words(config: &config::ServiceConfig) -> Vec<u64> {
 }
 
 /// The rows of a service's table, history, source addresses and chains.
-pub fn extents(settings: &Settings) -> [Range<u32>; 4] {
+pub fn extents(settings: &ServiceSettings) -> [Range<u32>; 4] {
     let part = |start, rows| if start == 0 { 0..0 } else { start..start + rows };
     let [history, sources, chains] = rows(settings.table.size, settings.source_counts);
-    let Settings { table, .. } = settings;
+    let ServiceSettings { table, .. } = settings;
     [
         table.extent(),
         part(settings.history, history),
@@ -113,13 +114,13 @@ fn rows(slots: u32, source_counts: [u16; 2]) -> [u32; 3] {
         .map(|words| words.div_ceil(Map::Arena.words() as u32))
 }
 
-fn owners(maps: &Maps, table: Table) -> impl Iterator<Item = Id> {
+fn owners(maps: &Maps, table: SlotTable) -> impl Iterator<Item = BackendId> {
     table.owners(maps.arena(table.extent()))
 }
 
 /// Whether a flow has the same slot under both.
-pub fn same_slots(old: &Settings, new: &Settings) -> bool {
-    let by_source = |settings: &Settings| settings.flags.has(Flags::HASH_ON_SOURCE);
+pub fn same_slots(old: &ServiceSettings, new: &ServiceSettings) -> bool {
+    let by_source = |settings: &ServiceSettings| settings.flags.has(Flags::HASH_ON_SOURCE);
     old.table.size == new.table.size && by_source(old) == by_source(new)
 }
 
@@ -128,15 +129,15 @@ pub fn same_slots(old: &Settings, new: &Settings) -> bool {
 pub fn lay_out(
     maps: &Maps,
     space: &mut Space,
-    old: &Settings,
+    old: &ServiceSettings,
     service: &ServiceSnapshot,
-    ids: &[Id],
+    ids: &[BackendId],
     inherits: bool,
-) -> Settings {
+) -> ServiceSettings {
     let config = &service.config;
     let v4_sources =
         config.forwarding.source_addresses().iter().filter(|source| source.is_ipv4()).count();
-    let mut new = Settings {
+    let mut new = ServiceSettings {
         flags: Flags::default()
             .with(Flags::TRACKING, config.uses_flow_table())
             .with(Flags::HASH_ON_SOURCE, config.pool.hash_on == HashOn::Source)
@@ -146,18 +147,21 @@ pub fn lay_out(
         idle_timeout: config.idle_timeout.as_secs() as u32,
         source_counts: [v4_sources, config.forwarding.source_addresses().len() - v4_sources]
             .map(|n| n as u16),
-        ..Settings::default()
+        ..ServiceSettings::default()
     };
     let size = config.pool.table_size.get();
     let [history_rows, source_rows, chain_rows] = rows(size, new.source_counts);
-    let wanted =
-        service.slots().iter().map(|&n| ids[usize::from(n)]).chain(std::iter::repeat(Id::NONE));
+    let wanted = service
+        .slots()
+        .iter()
+        .map(|&n| ids[usize::from(n)])
+        .chain(std::iter::repeat(BackendId::NONE));
     let unchanged = old.table.size == size
         && same_slots(old, &new)
         && !config.has_second_chance()
         && owners(maps, old.table).zip(wanted).all(|(old, new)| old == new);
     if !unchanged {
-        new.table = Table::new(size, ids.len(), |rows| space.take(rows));
+        new.table = SlotTable::new(size, ids.len(), |rows| space.take(rows));
     }
     // A table needs no history until it has changed under flows.
     if new.flags.has(Flags::TRACKING) || config.has_second_chance() {
@@ -185,7 +189,13 @@ pub fn source_addresses(config: &config::ServiceConfig) -> Vec<Address> {
 
 /// Marks the slots whose flows may no longer be on their owner. This comes before the new table
 /// is published, so that no packet sees a moved slot unmarked.
-pub fn mark_moves(maps: &Maps, old: &Settings, new: &Settings, inherits: bool, now: u32) {
+pub fn mark_moves(
+    maps: &Maps,
+    old: &ServiceSettings,
+    new: &ServiceSettings,
+    inherits: bool,
+    now: u32,
+) {
     let Some(histories) = histories(maps, new) else { return };
     let seconds = match new.flags.has(Flags::TRACKING) {
         true => history::lifetime(old.idle_timeout.max(new.idle_timeout)),
@@ -197,22 +207,22 @@ pub fn mark_moves(maps: &Maps, old: &Settings, new: &Settings, inherits: bool, n
     if same_slots(old, new) && old.table != new.table {
         let pairs = owners(maps, old.table).zip(owners(maps, new.table));
         for (slot, (before, after)) in pairs.enumerate() {
-            if before != after && before != Id::NONE {
+            if before != after && before != BackendId::NONE {
                 histories.moving(slot, before, now, seconds);
             }
         }
     }
     if inherits || !same_slots(old, new) {
         (0..new.table.size as usize)
-            .for_each(|slot| histories.moving(slot, Id::NONE, now, seconds));
+            .for_each(|slot| histories.moving(slot, BackendId::NONE, now, seconds));
     }
 }
 
-pub fn clear_history(maps: &Maps, settings: &Settings) {
+pub fn clear_history(maps: &Maps, settings: &ServiceSettings) {
     maps::fill(maps.arena(extents(settings)[1].clone()), std::iter::repeat(0));
 }
 
-pub fn histories<'a>(maps: &'a Maps, settings: &Settings) -> Option<Histories<'a>> {
+pub fn histories<'a>(maps: &'a Maps, settings: &ServiceSettings) -> Option<Histories<'a>> {
     let words = maps.arena(extents(settings)[1].clone());
     (settings.history != 0).then(|| Histories::new(words, settings.table.size))
 }

@@ -5,45 +5,53 @@
 //! old ones' rows are used again only after [`Store::reclaim`].
 
 mod directory;
+pub mod ids;
 mod layout;
 mod owners;
-pub mod roster;
 mod second_chance;
 mod sharing;
 mod space;
 mod usage;
 
-pub use directory::{Addresses, stop};
+pub use directory::{HostAddresses, stop};
 pub use sharing::Owners;
 pub use usage::LONGEST_FLOW;
 
-use super::{Maps, census::Census, maps};
+const _: () = assert!(config::limits::SERVICES < counters::SERVICE_NUMBERS as usize);
+
+use super::{Maps, flow_count::FlowCount, maps};
 use crate::{
     config,
     plane::Chains,
     snapshot::{ServiceSnapshot, Snapshot},
 };
-use directory::Draft;
+use directory::DraftDirectory;
+use ids::{BackendIds, KnownBackend};
 use layout::{Layout, extents, histories, lay_out, mark_moves, same_slots, source_addresses};
-use maglev_packet::{
-    Tables,
-    backend::{Id, Identity},
-    service::{Directory, Flags, Listener},
-    table::Table,
+use maglev_packet::state::{
+    Arrays, ServiceAddress,
+    backend::{BackendId, BackendIdentity},
+    counters,
+    directory::Directory,
+    service::Flags,
+    slots::SlotTable,
 };
-use roster::{Member, Roster};
 use second_chance::{SecondChance, Standings};
 use space::Space;
-use std::{collections::HashMap, ops::Range, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+    sync::Arc,
+};
 
-/// A service as the arena has it.
+/// A service that is in the arena.
 #[derive(Clone, Default)]
-struct Installed {
+struct InstalledService {
     layout: Layout,
     /// What it was made from; nothing if it was adopted.
     service: Option<Arc<ServiceSnapshot>>,
     /// The id of each of that service's backends.
-    ids: Arc<[Id]>,
+    ids: Arc<[BackendId]>,
     /// Its table is an earlier run's.
     is_adopted: bool,
     /// It begins to track flows, and the flow table may hold entries for its traffic already.
@@ -51,20 +59,20 @@ struct Installed {
 }
 
 pub struct Store {
-    pub roster: Roster,
-    services: HashMap<Listener, Installed>,
-    second_chances: HashMap<Listener, SecondChance>,
+    pub backend_ids: BackendIds,
+    services: HashMap<ServiceAddress, InstalledService>,
+    second_chances: HashMap<ServiceAddress, SecondChance>,
     space: Space,
     /// Rows that packets in flight may still read, oldest first.
     retired: Vec<Range<u32>>,
 }
 
-/// A change that has its ids and its rows. It holds only until the store next changes.
+/// A change that has its ids and its rows. It is valid only until the store next changes.
 pub struct Staged {
     /// Whether any service gains or loses a backend, or a source address.
     pub has_other_backends: bool,
-    services: HashMap<Listener, Installed>,
-    directory: Draft,
+    services: HashMap<ServiceAddress, InstalledService>,
+    directory: DraftDirectory,
     space: Space,
     now: u32,
 }
@@ -79,9 +87,9 @@ impl Staged {
     pub fn awaited_rows(&self) -> u32 {
         let waiting =
             self.services.values().filter(|installed| installed.layout.settings.table.size == 0);
-        let rows = waiting.filter_map(|Installed { service, ids, .. }| {
+        let rows = waiting.filter_map(|InstalledService { service, ids, .. }| {
             let size = service.as_ref()?.config.pool.table_size.get();
-            Some(Table::new(size, ids.len(), |_| 0).extent().end)
+            Some(SlotTable::new(size, ids.len(), |_| 0).extent().end)
         });
         rows.sum()
     }
@@ -90,13 +98,13 @@ impl Staged {
 impl Store {
     /// Carries on from whatever `maps` holds, which may be nothing.
     pub fn adopt(maps: &Maps) -> Self {
-        let adopt = |layout| Installed { layout, is_adopted: true, ..Default::default() };
+        let adopt = |layout| InstalledService { layout, is_adopted: true, ..Default::default() };
         let services: HashMap<_, _> =
             directory::read(maps).map(|(listener, layout)| (listener, adopt(layout))).collect();
         let used = services.values().flat_map(|installed| installed.layout.parts());
-        let directory = Directory::published(maps.head());
+        let directory = Directory::published(maps.root_row());
         Self {
-            roster: Roster::adopt(maps),
+            backend_ids: BackendIds::adopt(maps),
             space: Space::around(used.chain(Some(directory.extent()))),
             services,
             second_chances: HashMap::new(),
@@ -109,39 +117,50 @@ impl Store {
         &mut self,
         maps: &Maps,
         snapshot: &Snapshot,
-        local: &Addresses,
+        local: &HostAddresses,
     ) -> anyhow::Result<Staged> {
         let (now, mut space, mut services) = (maps.now(), self.space.clone(), HashMap::new());
+        let taken: HashSet<_> =
+            self.services.values().map(|old| old.layout.settings.number).collect();
+        let mut free_numbers =
+            (1..counters::SERVICE_NUMBERS as u16).filter(|number| !taken.contains(number));
         for service in &snapshot.services {
-            let Some(mode) = roster::mode(service.config.mode()) else { continue };
-            let listener = roster::listener(&service.config);
+            let Some(mode) = ids::mode(service.config.mode()) else { continue };
+            let listener = ids::listener(&service.config);
             let old = self.services.get(&listener).cloned().unwrap_or_default();
             let mut new =
-                Installed { service: Some(service.clone()), inherits: false, ..old.clone() };
+                InstalledService { service: Some(service.clone()), inherits: false, ..old.clone() };
             let is_due = self.second_chances.get(&listener).is_some_and(|s| s.is_due(now));
             if is_due || !old.is_of(service) {
-                let enlist = |backend: &crate::snapshot::BackendSnapshot| {
+                let id_for = |backend: &crate::snapshot::BackendSnapshot| {
                     let (address, port) = (backend.address.ip().into(), backend.address.port());
-                    self.roster.enlist(
+                    self.backend_ids.id_for(
                         maps,
-                        Identity { service: listener, address, port, mode },
+                        BackendIdentity { service: listener, address, port, mode },
                         now,
                     )
                 };
-                new.ids = service.backends.iter().map(enlist).collect::<Result<_, _>>()?;
+                new.ids = service.backends.iter().map(id_for).collect::<Result<_, _>>()?;
                 // Until its first checks are in, a service keeps the table that it had, or none.
                 // A restart while DNS is down must not take that table away either.
                 if !(service.starting || old.is_adopted && service.backends.is_empty()) {
                     new.is_adopted = false;
                     new.inherits = service.config.uses_flow_table()
                         && !old.layout.settings.flags.has(Flags::TRACKING)
-                        && self.roster.has_carried_part_of(maps, &listener);
+                        && self.backend_ids.has_carried_part_of(maps, &listener);
                     let before = &old.layout.settings;
                     new.layout.settings =
                         lay_out(maps, &mut space, before, service, &new.ids, new.inherits);
                 }
                 new.layout.place_allow(maps, &mut space, &service.config);
             }
+            new.layout.settings.number = match old.layout.settings.number {
+                0 => free_numbers
+                    .next()
+                    .inspect(|&number| counters::reset_service(maps, number))
+                    .unwrap_or(0),
+                number => number,
+            };
             new.layout.keep_earlier(&old.layout.settings, now);
             let own = !service
                 .config
@@ -155,8 +174,8 @@ impl Store {
         }
 
         let layouts = services.iter().map(|(listener, installed)| (listener, &installed.layout));
-        let directory = Draft::new(&mut space, layouts, &snapshot.config, local);
-        let is_same = |(listener, new): (_, &Installed)| {
+        let directory = DraftDirectory::new(&mut space, layouts, &snapshot.config, local);
+        let is_same = |(listener, new): (_, &InstalledService)| {
             self.services
                 .get(listener)
                 .is_some_and(|old| old.ids == new.ids && old.sources() == new.sources())
@@ -175,7 +194,7 @@ impl Store {
             let old = old.remove(listener).unwrap_or_default();
             let service = new.service.as_ref().expect("it was staged from one");
             if !old.is_of(service) {
-                self.roster.follow(maps, listener, service, &new.ids, now);
+                self.backend_ids.update(maps, listener, service, &new.ids, now);
                 changed.push(*listener);
             }
             let (before, after) = (&old.layout.settings, &new.layout.settings);
@@ -191,7 +210,7 @@ impl Store {
                 self.second_chances.remove(listener);
             }
             if after.table != before.table && after.chains != 0 {
-                let standings = Standings::new(&self.roster, listener, service, &new.ids);
+                let standings = Standings::new(&self.backend_ids, listener, service, &new.ids);
                 let adopt = || match same_slots(before, after) {
                     true => SecondChance::adopt(maps, before),
                     false => SecondChance::default(),
@@ -208,17 +227,17 @@ impl Store {
             self.retired.extend(old.layout.parts().filter(|rows| !is_kept(rows)));
         }
         for (listener, removed) in old {
-            let goes_on = self.services.keys().any(|other| roster::overlap(other, &listener));
-            self.roster.retire(&listener, goes_on, now);
+            let goes_on = self.services.keys().any(|other| ids::overlap(other, &listener));
+            self.backend_ids.retire(&listener, goes_on, now);
             changed.push(listener);
             self.second_chances.remove(&listener);
             self.retired.extend(removed.layout.parts());
         }
 
         self.retired.push(directory.publish(maps));
-        maps.head().set_pauses_at(None);
-        // Only now, or the old table would send new flows to a backend that ends them.
-        changed.iter().for_each(|listener| self.roster.evict(maps, listener));
+        maps.root_row().set_pauses_at(None);
+        // Evict only now. The old table would have sent new flows to a backend that resets them.
+        changed.iter().for_each(|listener| self.backend_ids.evict(maps, listener));
         self.retired.retain(|rows| !rows.is_empty());
         self.space = space;
     }
@@ -240,28 +259,33 @@ impl Store {
     }
 
     /// Frees the ids that nothing refers to.
-    pub fn tidy(&mut self, maps: &Maps, census: &Census) {
+    pub fn tidy(&mut self, maps: &Maps, count: &FlowCount) {
         let slots = self.second_chances.values().flat_map(|second_chance| &second_chance.slots);
-        let mut in_chains = vec![false; Id::COUNT as usize];
+        let mut in_chains = vec![false; BackendId::COUNT as usize];
         slots.flat_map(|slot| slot.earlier()).for_each(|id| in_chains[usize::from(id.0)] = true);
-        maps.head().set_swept_at(census.began);
-        self.roster.collect(maps, census, |id, member| {
-            let adopted = self.services.get(&member.identity.service).is_some_and(|i| i.is_adopted);
+        maps.root_row().set_swept_at(count.began);
+        self.backend_ids.collect(maps, count, |id, known| {
+            let adopted = self.services.get(&known.identity.service).is_some_and(|i| i.is_adopted);
             adopted || in_chains[usize::from(id.0)]
         });
     }
 
     /// How many of a service's slots wait to move, and how often one has forgotten an owner.
-    pub fn chains(&self, listener: &Listener) -> Option<Chains> {
+    pub fn chains(&self, listener: &ServiceAddress) -> Option<Chains> {
         self.second_chances.get(listener).map(SecondChance::report)
     }
 
-    pub fn listeners(&self) -> Vec<Listener> {
+    /// The number under which a service's drops are counted, or 0.
+    pub fn number(&self, listener: &ServiceAddress) -> u16 {
+        self.services.get(listener).map_or(0, |installed| installed.layout.settings.number)
+    }
+
+    pub fn listeners(&self) -> Vec<ServiceAddress> {
         self.services.keys().copied().collect()
     }
 
     /// Forgets a service's marks that have run out.
-    pub fn age(&self, maps: &Maps, listener: &Listener) {
+    pub fn age(&self, maps: &Maps, listener: &ServiceAddress) {
         if let Some(histories) =
             self.services.get(listener).and_then(|s| histories(maps, &s.layout.settings))
         {
@@ -271,18 +295,21 @@ impl Store {
 
     /// Every backend that has an id, with its service's config if that is still served. Removed
     /// ones come first.
-    pub fn backends(&self) -> impl Iterator<Item = (Id, &Member, Option<&config::ServiceConfig>)> {
-        let members =
-            |removed| self.roster.members().filter(move |(_, m)| m.retired.is_some() == removed);
-        members(true).chain(members(false)).map(|(id, member)| {
+    pub fn backends(
+        &self,
+    ) -> impl Iterator<Item = (BackendId, &KnownBackend, Option<&config::ServiceConfig>)> {
+        let backends = |removed| {
+            self.backend_ids.backends().filter(move |(_, m)| m.retired.is_some() == removed)
+        };
+        backends(true).chain(backends(false)).map(|(id, known)| {
             let service =
-                self.services.get(&member.identity.service).and_then(|i| i.service.as_ref());
-            (id, member, service.map(|service| &*service.config))
+                self.services.get(&known.identity.service).and_then(|i| i.service.as_ref());
+            (id, known, service.map(|service| &*service.config))
         })
     }
 }
 
-impl Installed {
+impl InstalledService {
     fn sources(&self) -> Option<&[std::net::IpAddr]> {
         self.service.as_ref().map(|service| service.config.forwarding.source_addresses())
     }

@@ -1,19 +1,20 @@
 //! Writes the table and the chains of a service with second chance.
 
 use super::{
-    Installed, extents,
-    owners::{Slot, Standing, Wait},
-    roster::Roster,
+    InstalledService, extents,
+    ids::BackendIds,
+    owners::{SlotOwners, Standing, Wait},
 };
 use crate::{
     kernel::{Maps, maps},
     plane::Chains,
     snapshot::ServiceSnapshot,
 };
-use maglev_packet::{
-    backend::{Id, Keeps},
+use maglev_packet::state::{
+    ServiceAddress,
+    backend::{BackendId, KeptFlows},
     chain::{self, Chain},
-    service::{Listener, Settings},
+    service::ServiceSettings,
 };
 use std::{collections::HashMap, time::Duration};
 
@@ -22,7 +23,7 @@ const SKEW: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct SecondChance {
-    pub slots: Vec<Slot>,
+    pub slots: Vec<SlotOwners>,
     /// When the slots that are waiting may move.
     pub settles_at: Option<u32>,
     /// How often a slot has forgotten an owner for lack of room.
@@ -34,9 +35,9 @@ pub struct SecondChance {
 
 impl SecondChance {
     /// Carries on from what packets are being told now.
-    pub fn adopt(maps: &Maps, settings: &Settings) -> Self {
+    pub fn adopt(maps: &Maps, settings: &ServiceSettings) -> Self {
         let slot = |index| {
-            let mut slot = Slot::default();
+            let mut slot = SlotOwners::default();
             slot.owner = settings.table.owner(maps, index);
             if settings.chains != 0 {
                 let chain = Chain::of(maps, settings.chains, index);
@@ -45,7 +46,7 @@ impl SecondChance {
                 let next = if chain.names_next() { ids.pop() } else { None };
                 // The chain does not say how recent the doubtful ones are. As the latest, they are
                 // the last to be forgotten.
-                slot.remember(doubtful.into_iter().chain(ids), |_| Standing::Resting);
+                slot.remember(doubtful.into_iter().chain(ids), |_| Standing::NotServing);
                 slot.named = next.unwrap_or_default();
             }
             slot
@@ -65,7 +66,7 @@ impl SecondChance {
         &mut self,
         maps: &Maps,
         standings: &Standings,
-        new: &Installed,
+        new: &InstalledService,
         service: &ServiceSnapshot,
         now: u32,
     ) {
@@ -75,22 +76,26 @@ impl SecondChance {
             Some(at) if at > now => Wait::Running,
             Some(_) => Wait::Over,
         };
-        self.slots.resize(new.layout.settings.table.size as usize, Slot::default());
+        self.slots.resize(new.layout.settings.table.size as usize, SlotOwners::default());
         let [table, _, _, chains] = extents(&new.layout.settings).map(|rows| maps.arena(rows));
         let (mut ids, before) = (Vec::new(), self.overflows);
         let places = chains.chunks(chain::WORDS_PER_SLOT);
         for ((index, slot), place) in self.slots.iter_mut().enumerate().zip(places) {
-            let wanted = service.slots().get(index).map_or(Id::NONE, |&n| new.ids[usize::from(n)]);
+            let wanted =
+                service.slots().get(index).map_or(BackendId::NONE, |&n| new.ids[usize::from(n)]);
             self.overflows += u64::from(slot.follow(wanted, wait, standing));
             let walk = service.table.iter().flat_map(|table| table.walk(index as u64));
             let mut serving = walk.filter(|&n| service.backends[n].serving).map(|n| new.ids[n]);
-            let successor = serving.find(|&id| id != slot.owner).unwrap_or(Id::NONE);
+            let successor = serving.find(|&id| id != slot.owner).unwrap_or(BackendId::NONE);
             slot.chain(successor, standing, &mut ids);
             // An agent passes a packet on in the outer header that it came in.
-            let first =
-                ids.first().copied().filter(|_| slot.owner == Id::NONE).unwrap_or(slot.owner);
+            let first = ids
+                .first()
+                .copied()
+                .filter(|_| slot.owner == BackendId::NONE)
+                .unwrap_or(slot.owner);
             ids.retain(|&id| maps.backend(id).family() == maps.backend(first).family());
-            let doubtful = ids.iter().filter(|&&id| standing(id) > Standing::Resting).count();
+            let doubtful = ids.iter().filter(|&&id| standing(id) > Standing::NotServing).count();
             let names_next = ids.contains(&slot.named) && slot.earlier().all(|id| id != slot.named);
             maps::fill(place, chain::pack(slot.owner, &ids, doubtful, names_next));
         }
@@ -123,27 +128,27 @@ pub struct Standings(Vec<Standing>);
 
 impl Standings {
     pub fn new(
-        roster: &Roster,
-        listener: &Listener,
+        backend_ids: &BackendIds,
+        listener: &ServiceAddress,
         service: &ServiceSnapshot,
-        ids: &[Id],
+        ids: &[BackendId],
     ) -> Self {
-        let mut all = vec![Standing::Gone; Id::COUNT as usize];
+        let mut all = vec![Standing::Gone; BackendId::COUNT as usize];
         let listed: HashMap<_, _> = ids.iter().zip(&service.backends).collect();
-        for (id, member) in roster.of(listener) {
+        for (id, known) in backend_ids.of(listener) {
             all[usize::from(id.0)] = match listed.get(&id) {
-                _ if member.keeps == Keeps::Nothing => Standing::Gone,
+                _ if known.kept_flows == KeptFlows::Nothing => Standing::Gone,
                 Some(backend) if backend.serving => Standing::Serving,
-                _ if service.is_silent(member.address()) => Standing::Silent,
+                _ if service.is_silent(known.address()) => Standing::Silent,
                 Some(backend) if backend.down => Standing::Down,
-                Some(_) => Standing::Resting,
+                Some(_) => Standing::NotServing,
                 None => Standing::Removed,
             };
         }
         Self(all)
     }
 
-    pub fn of(&self, id: Id) -> Standing {
+    pub fn of(&self, id: BackendId) -> Standing {
         self.0[usize::from(id.0)]
     }
 }

@@ -1,7 +1,7 @@
 //! Slots' earlier owners, as a balancer tells them to its peers and its operator.
 
 use super::{
-    Store, roster,
+    Store, ids,
     second_chance::{SecondChance, Standings},
 };
 use crate::{
@@ -10,10 +10,12 @@ use crate::{
 };
 use anyhow::{Context, ensure};
 use maglev_packet::{
-    Tables,
-    backend::{Id, Identity, Keeps},
-    chain::{self, Chain},
-    tunnel::Mode,
+    state::{
+        Arrays,
+        backend::{BackendId, BackendIdentity, KeptFlows},
+        chain::{self, Chain},
+    },
+    wire::Mode,
 };
 use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, net::SocketAddr};
@@ -31,11 +33,12 @@ pub struct Owners {
 impl Store {
     /// What a service with second chance remembers, once it has a table of its own.
     pub fn owners(&self, maps: &Maps, service: &config::ServiceConfig) -> Option<Owners> {
-        let listener = roster::listener(service);
-        let members = self.roster.of(&listener);
-        let members = members.filter(|(id, _)| maps.backend(*id).keeps() != Keeps::Nothing);
-        let (ids, backends): (Vec<_>, _) = members.map(|(id, m)| (id, m.address())).unzip();
-        let index: HashMap<Id, u16> = ids.into_iter().zip(0..).collect();
+        let listener = ids::listener(service);
+        let backends = self.backend_ids.of(&listener);
+        let backends =
+            backends.filter(|(id, _)| maps.backend(*id).kept_flows() != KeptFlows::Nothing);
+        let (ids, backends): (Vec<_>, _) = backends.map(|(id, m)| (id, m.address())).unzip();
+        let index: HashMap<BackendId, u16> = ids.into_iter().zip(0..).collect();
         let slots = self.second_chances.get(&listener)?.slots.iter().map(|slot| {
             let owners = [slot.owner].into_iter().chain(slot.earlier());
             owners.filter_map(|id| index.get(&id).copied()).collect()
@@ -51,14 +54,14 @@ impl Store {
 
     /// The backends that a slot's packets try, in order.
     pub fn chain(&self, maps: &Maps, service: &config::ServiceConfig, hash: u64) -> Vec<Name> {
-        let installed = self.services.get(&roster::listener(service));
+        let installed = self.services.get(&ids::listener(service));
         let Some(settings) = installed.map(|i| i.layout.settings).filter(|s| s.chains != 0) else {
             return Vec::new();
         };
         let slot = (hash % u64::from(settings.table.size)) as u32;
         let owner = settings.table.owner(maps, slot);
         let ids = [owner].into_iter().chain(Chain::of(maps, settings.chains, slot).ids());
-        ids.filter_map(|id| Some(self.roster.get(id)?.name.clone())).collect()
+        ids.filter_map(|id| Some(self.backend_ids.get(id)?.name.clone())).collect()
     }
 
     /// Adds a peer's owners to those remembered. Packets name them from the next publication.
@@ -68,7 +71,7 @@ impl Store {
         service: &config::ServiceConfig,
         theirs: &Owners,
     ) -> anyhow::Result<()> {
-        let listener = roster::listener(service);
+        let listener = ids::listener(service);
         let installed = self.services.get(&listener).and_then(|i| Some((i.service.as_ref()?, i)));
         let ((current, installed), state): (_, &mut SecondChance) = installed
             .zip(self.second_chances.get_mut(&listener))
@@ -87,14 +90,18 @@ impl Store {
                     true;
             }
         }
-        let enlist = |(backend, named): (&SocketAddr, bool)| {
+        let id_for = |(backend, named): (&SocketAddr, bool)| {
             let (address, port) = (backend.ip().into(), backend.port());
-            let identity = Identity { service: listener, address, port, mode: Mode::Gue };
-            if named { self.roster.enlist(maps, identity, maps.now()) } else { Ok(Id::NONE) }
+            let identity = BackendIdentity { service: listener, address, port, mode: Mode::Gue };
+            if named {
+                self.backend_ids.id_for(maps, identity, maps.now())
+            } else {
+                Ok(BackendId::NONE)
+            }
         };
         let ids: Vec<_> =
-            theirs.backends.iter().zip(named).map(enlist).collect::<Result<_, _>>()?;
-        let standings = Standings::new(&self.roster, &listener, current, &installed.ids);
+            theirs.backends.iter().zip(named).map(id_for).collect::<Result<_, _>>()?;
+        let standings = Standings::new(&self.backend_ids, &listener, current, &installed.ids);
         for (slot, owners) in state.slots.iter_mut().zip(&theirs.slots) {
             let owners = owners.iter().map(|&index| ids[usize::from(index)]);
             state.overflows += u64::from(slot.remember(owners, |id| standings.of(id)));

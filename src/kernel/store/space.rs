@@ -11,7 +11,7 @@ pub struct Space {
 }
 
 impl Space {
-    /// The space that is left round row 0 and `used`.
+    /// The space that row 0 and `used` leave free.
     pub fn around(used: impl Iterator<Item = Range<u32>>) -> Self {
         let mut used: Vec<_> = used.collect();
         used.sort_by_key(|rows| rows.start);

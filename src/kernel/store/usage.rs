@@ -1,18 +1,17 @@
 //! What flows the store holds: for judging a change, and after a time with no daemon.
 
-use super::{Store, layout, roster};
+use super::{Store, ids, layout};
 use crate::{
     config::{
         ForwardMode, HashOn, Protocol,
         affinity::{Affinity, FlowNeeds, SlotMapping, Usage},
     },
-    kernel::{Maps, census::Census, maps},
+    kernel::{Maps, flow_count::FlowCount, maps},
 };
-use maglev_packet::{
-    Tables,
+use maglev_packet::state::{
+    Arrays, Map, ServiceAddress,
     flows::{self, Overdue},
-    service::{Flags, Listener, Settings},
-    tables::Map,
+    service::{Flags, ServiceSettings},
 };
 use std::net::SocketAddr;
 
@@ -23,8 +22,8 @@ impl Store {
     /// The services that packets find now, as their flows know them.
     pub fn serving(&self) -> Vec<FlowNeeds> {
         let services = self.services.iter().filter(|(_, i)| i.layout.settings.table.size != 0);
-        let serving = |(listener, installed): (&Listener, &super::Installed)| {
-            let Settings { flags, table, chains, .. } = installed.layout.settings;
+        let serving = |(listener, installed): (&ServiceAddress, &super::InstalledService)| {
+            let ServiceSettings { flags, table, chains, .. } = installed.layout.settings;
             let by_source = flags.has(Flags::HASH_ON_SOURCE);
             let hash_on = if by_source { HashOn::Source } else { HashOn::FiveTuple };
             let slots = SlotMapping { count: table.size, hash_on };
@@ -34,7 +33,7 @@ impl Store {
                 _ if flags.has(Flags::TRACKING) => Affinity::Entry(slots),
                 _ => Affinity::Slot,
             };
-            let modes = self.roster.of(listener).map(|(_, member)| member.forward());
+            let modes = self.backend_ids.of(listener).map(|(_, known)| known.forward());
             let mut modes =
                 modes.filter(|mode| (*mode == ForwardMode::Nat) == flags.has(Flags::NAT));
             let is_tcp = listener.protocol == Protocol::Tcp as u8;
@@ -51,16 +50,16 @@ impl Store {
     }
 
     /// Where flows are not counted, a service that has carried a packet may have some.
-    pub fn usage(&self, maps: &Maps, census: &Census, service: &FlowNeeds) -> Usage {
-        let listener = roster::listener_at(service.listener.address, service.listener.protocol);
+    pub fn usage(&self, maps: &Maps, count: &FlowCount, service: &FlowNeeds) -> Usage {
+        let listener = ids::listener_at(service.listener.address, service.listener.protocol);
         let Some(installed) = self.services.get(&listener) else { return Usage::Idle };
         let (settings, now) = (&installed.layout.settings, maps.now());
         let has_flows = if settings.flags.has(Flags::NAT.or(Flags::TRACKING)) {
-            self.roster.of(&listener).any(|(id, _)| census.live(maps, id) > 0)
+            self.backend_ids.of(&listener).any(|(id, _)| count.live(maps, id) > 0)
         } else {
             let has_lapsed =
-                maps.head().pauses_at().is_some_and(|at| at + settings.idle_timeout < now);
-            !has_lapsed && self.roster.has_carried_part_of(maps, &listener)
+                maps.root_row().pauses_at().is_some_and(|at| at + settings.idle_timeout < now);
+            !has_lapsed && self.backend_ids.has_carried_part_of(maps, &listener)
         };
         let has_moved = layout::histories(maps, settings).is_some_and(|all| all.any_is_marked(now));
         match (has_flows, has_moved) {
@@ -73,7 +72,7 @@ impl Store {
     /// Clears what expired while no daemon swept, and would seem alive since its time has wrapped.
     /// If the kernel `was_forwarding` meanwhile, some flows are alive.
     pub fn catch_up(&self, maps: &Maps, was_forwarding: bool) {
-        let (swept_at, now) = (maps.head().swept_at(), maps.now());
+        let (swept_at, now) = (maps.root_row().swept_at(), maps.now());
         if swept_at != 0 && now - swept_at > LONGEST_FLOW {
             if was_forwarding {
                 flows::sweep(maps, maps.words(Map::Flows), Overdue::Clear, |_, _| {});
@@ -86,7 +85,7 @@ impl Store {
             }
         }
         if swept_at == 0 || now - swept_at > LONGEST_FLOW {
-            maps.head().set_swept_at(now);
+            maps.root_row().set_swept_at(now);
         }
     }
 }

@@ -13,13 +13,16 @@ use aya_ebpf::maps::Array;
 use aya_ebpf::maps::lpm_trie::{Key, LpmTrie};
 use aya_ebpf::programs::TcContext;
 use maglev_ebpf::{ScratchMap, Skb, with_scratch};
-use maglev_packet::agent::{self, Claim, Host, List};
-use maglev_packet::{Address, Family, Frame, Tuple, Verdict};
+use maglev_packet::Verdict;
+use maglev_packet::agent::{self, Claim, Host, List, Scratch};
+use maglev_packet::wire::{Address, Family, Frame, Tuple};
 
 #[classifier]
 pub fn maglev_agent(context: TcContext) -> i32 {
     let mut frame = Skb::new(&context);
-    match with_scratch(&MAGLEV_SCRATCH, |scratch| agent::receive(&mut frame, &Backend, scratch)) {
+    let receive = |scratch: &mut Scratch| agent::receive(&mut frame, &ThisHost, scratch);
+    // SAFETY: zeros are a valid `Scratch`, and this program runs at ingress.
+    match unsafe { with_scratch(&MAGLEV_SCRATCH, receive) }.unwrap_or(Verdict::Pass) {
         // SAFETY: without parameters, the helper looks up the route and the neighbour itself.
         Verdict::Forward => unsafe {
             bpf_redirect_neigh(frame.interface(), core::ptr::null_mut(), 0, 0) as i32
@@ -36,11 +39,11 @@ static MAGLEV_LISTS: LpmTrie<[u32; 5], u8> = LpmTrie::with_max_entries(1 << 16, 
 static MAGLEV_REFUSED: Array<[u64; 2]> = Array::with_max_entries(1, 0);
 
 #[btf_map]
-static MAGLEV_SCRATCH: ScratchMap = ScratchMap::new();
+static MAGLEV_SCRATCH: ScratchMap<{ size_of::<Scratch>().div_ceil(8) }> = ScratchMap::new();
 
-struct Backend;
+struct ThisHost;
 
-impl Host<Skb> for Backend {
+impl Host<Skb> for ThisHost {
     #[inline(always)]
     fn lists(&self, list: List, address: Address) -> bool {
         let key = list.key(address);

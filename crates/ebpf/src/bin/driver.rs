@@ -8,7 +8,8 @@ use aya_ebpf::macros::{map, xdp};
 use aya_ebpf::maps::{Array, ProgramArray};
 use aya_ebpf::programs::XdpContext;
 use maglev_ebpf::Xdp;
-use maglev_packet::{Frame, Room, Value};
+use maglev_packet::Value;
+use maglev_packet::wire::{Frame, Room};
 
 #[path = "../../../../bench/src/packet/script.rs"]
 mod script;

@@ -1,0 +1,160 @@
+//! Finds the NAT session of a packet from either side, and keeps that session's state up to date.
+
+use super::flow::PacketFlow;
+use super::target::Target;
+use crate::state::backend::{BackendId, BackendRow, KeptFlows};
+use crate::state::nat::{NatSession, SessionPhase, Side, index, tcp_state, udp_state};
+use crate::state::service::Flags;
+use crate::state::{Arrays, Map, allow};
+use crate::verdict::Reason;
+use crate::wire::header::{Header, icmp};
+use crate::wire::parse::{Packet, PacketKind};
+use crate::wire::{Frame, Hop, Macs};
+
+/// Finds the session of a packet for a NAT service, or the backend on which to open one.
+#[inline(never)]
+pub(super) fn from_client<F: Frame>(
+    frame: &mut F,
+    arrays: &impl Arrays,
+    flow: &PacketFlow,
+) -> Target {
+    let packet = flow.packet;
+    let row = index::by_client(arrays, &packet.tuple, flow.key);
+    if packet.kind == PacketKind::Error {
+        return if row == index::NONE { Target::HOST } else { Target::session(Side::Client, row) };
+    }
+    if row == index::NONE || is_superseded(arrays, packet, row) {
+        return if F::IS_XDP { Target::HOST } else { without_session(arrays, flow) };
+    }
+    if !F::IS_XDP {
+        learn_way_back(frame, arrays, row);
+    } else if !knows_way_back(frame, arrays, row) {
+        return Target::HOST;
+    }
+    advance(frame, arrays, packet, row, Side::Client);
+    Target::session(Side::Client, row)
+}
+
+#[inline(always)]
+fn without_session(arrays: &impl Arrays, flow: &PacketFlow) -> Target {
+    let (packet, flags) = (flow.packet, flow.service.flags());
+    let is_stray = packet.tuple.is_tcp() && !packet.is_syn();
+    // The host may have the connection, from the proxy. If not, it sends the reset.
+    if is_stray && flags.has(Flags::LOCAL) || flags.has(Flags::STOPPED) {
+        return Target::HOST;
+    }
+    if !allow::allows(arrays, flow.service, &packet.tuple.source) {
+        return Target::refuse(Reason::NotAllowed);
+    }
+    match flow.slot(arrays).owner {
+        _ if is_stray => Target::refuse(Reason::UnknownFlow),
+        BackendId::NONE => Target::refuse(Reason::NoBackend),
+        id => Target::new_session(id),
+    }
+}
+
+/// Finds the session, if any, of a packet that is for no service and so may be a reply.
+#[inline(never)]
+pub(super) fn from_backend(
+    frame: &mut impl Frame,
+    arrays: &impl Arrays,
+    packet: &Packet,
+    key: u64,
+) -> Target {
+    let has_nat = arrays.rows(Map::Sessions) > 1;
+    let row = if has_nat { index::by_reply(arrays, &packet.tuple, key) } else { index::NONE };
+    if row == index::NONE {
+        return Target::HOST;
+    }
+    if packet.kind == PacketKind::Error {
+        count_error(frame, arrays, packet, row);
+    } else {
+        advance(frame, arrays, packet, row, Side::Backend);
+    }
+    let is_closed =
+        NatSession::get(arrays, row).is_none_or(|s| s.state().phase() == SessionPhase::Closed);
+    if is_closed && !packet.tuple.is_tcp() {
+        return Target::refuse(Reason::UnknownFlow);
+    }
+    Target::session(Side::Backend, row)
+}
+
+/// Counts an ICMP error against a session's backend, if it says that nothing gets there.
+#[inline(never)]
+fn count_error(
+    frame: &mut impl Frame,
+    arrays: &impl Arrays,
+    packet: &Packet,
+    row: u32,
+) -> Option<()> {
+    let kind = frame.bytes::<{ icmp::LEN }>(packet.transport as usize)?.get(icmp::TYPE_AND_CODE);
+    if kind >> 8 == packet.family.pick(3, 1) && kind != icmp::too_big(packet.family) {
+        BackendRow::get(arrays, NatSession::get(arrays, row)?.state().backend())?
+            .count_unreachable();
+    }
+    Some(())
+}
+
+/// Whether a client's packet needs a new session in place of this one. If so, this one is ended at
+/// once, so that its backend no longer reaches the client.
+#[inline(never)]
+fn is_superseded(arrays: &impl Arrays, packet: &Packet, row: u32) -> bool {
+    let Some(session) = NatSession::get(arrays, row) else { return true };
+    let state = session.state();
+    let kept =
+        BackendRow::get(arrays, state.backend()).map_or(KeptFlows::Nothing, BackendRow::kept_flows);
+    let superseded = match state.phase() {
+        SessionPhase::Closed if !packet.tuple.is_tcp() => return true,
+        _ if !packet.tuple.is_tcp() => kept != KeptFlows::All,
+        _ if !packet.is_syn() => kept == KeptFlows::Nothing,
+        SessionPhase::Closed => return true,
+        // A SYN that is resent stays, unless its backend is gone and never answered.
+        SessionPhase::Opening => {
+            !tcp_state::is_same_syn(session, packet)
+                || kept != KeptFlows::All && !tcp_state::is_answered(session)
+        }
+        // A forged SYN must not end a flow. If the client really has started again, the
+        // backend's answer makes it reset the old connection (RFC 5961 4.2).
+        _ => kept != KeptFlows::All,
+    };
+    if superseded && packet.tuple.is_tcp() {
+        session.abandon(arrays, state);
+    } else if superseded {
+        session.enter(arrays, state, SessionPhase::Closed);
+    }
+    superseded
+}
+
+/// Moves a session on by one packet from `side`.
+#[inline(never)]
+fn advance(frame: &mut impl Frame, arrays: &impl Arrays, packet: &Packet, row: u32, side: Side) {
+    let Some(session) = NatSession::get(arrays, row) else { return };
+    let state = session.state();
+    let phase = match state.phase() {
+        phase if packet.tuple.is_tcp() => tcp_state::observe(frame, session, packet, side, phase),
+        phase => udp_state::observe(phase),
+    };
+    session.enter(arrays, state, phase);
+}
+
+/// Whether there is a session in `row`, and the frame came by its way back. XDP leaves it to TC
+/// to open sessions and to learn that way, since only TC sees a tag that the card has stripped.
+#[inline(always)]
+fn knows_way_back(frame: &mut impl Frame, arrays: &impl Arrays, row: u32) -> bool {
+    NatSession::get(arrays, row).map(NatSession::way_back).is_some_and(|known| {
+        known.interface == frame.interface() && Macs::read(frame) == Some(known.macs.swapped())
+    })
+}
+
+/// Replies go back the way that the client's packets come, so they need no route.
+#[inline(never)]
+pub(super) fn learn_way_back(frame: &mut impl Frame, arrays: &impl Arrays, row: u32) -> Option<()> {
+    let session = NatSession::get(arrays, row)?;
+    let known = session.way_back();
+    let (macs, interface, vlan) = (Macs::read(frame)?.swapped(), frame.interface(), frame.tag());
+    let hop = Hop { macs, interface, vlan, ..known };
+    if hop != known {
+        session.set_way_back(&Hop { mtu: frame.mtu(), ..hop });
+    }
+    Some(())
+}
