@@ -4,6 +4,10 @@
 
 kernel=$PWD/target/stock-kernel
 
+# How long a test waits for a condition. The guest's CPUs are emulated, so a balancer that otherwise
+# starts in a second can need minutes.
+export MAGLEV_WAIT_SECONDS=300
+
 # Unpacks the kernel's package into $kernel, unless that has been done.
 fetch_kernel() (
   [ ! -d "$kernel" ] || exit 0
@@ -41,7 +45,7 @@ $(cat)
 INIT
   chmod +x "$image/root/init"
   (cd "$image/root" && find . | cpio --quiet -o -H newc) >"$image/initrd"
-  timeout --foreground 900 qemu-system-x86_64 -nic none -m 2G -smp 2,maxcpus=4 -cpu max -no-reboot \
+  timeout --foreground 1500 qemu-system-x86_64 -nic none -m 2G -smp 2,maxcpus=4 -cpu max -no-reboot \
     -display none -serial stdio -kernel "$kernel/boot/vmlinuz-$version" -initrd "$image/initrd" \
     -append 'console=ttyS0 quiet panic=-1 mitigations=off' \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \

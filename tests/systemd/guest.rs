@@ -11,7 +11,7 @@ use std::{
 use tempfile::TempDir;
 
 /// How long a boot or a command may take. The guest's CPUs are emulated.
-const PATIENCE: Duration = Duration::from_mins(4);
+const PATIENCE: Duration = Duration::from_mins(8);
 /// Comes before a command's exit status.
 const END: &str = "--end--";
 
