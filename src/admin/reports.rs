@@ -1,4 +1,5 @@
-//! *Reports* are large replies, such as /metrics. Their memory is limited, and no reader waits for another.
+//! Sends *reports*: large replies, such as /metrics. Their memory is limited, and no reader waits
+//! for another.
 
 use hyper::body::{Body, Bytes, Frame, SizeHint};
 use std::{

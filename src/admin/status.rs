@@ -1,4 +1,5 @@
-//! Builds the replies that describe the balancer, from the daemon's view and the data planes' counters.
+//! Builds the replies that describe the balancer, from the daemon's view and the data planes'
+//! counters.
 
 use crate::{
     config::{Keyword, Name, normal},

@@ -71,8 +71,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let changed = balancer.command(&command)?;
         backend_name = changed.backend.to_string();
         let outcome = action.outcome(changed.change.as_ref());
-        // A write error is returned only after the wait. A closed pipe counts as success, so returning
-        // it now would tell a script that the drain is over.
+        // A write error is returned only after the wait. A closed pipe counts as success, so
+        // returning it now would tell a script that the drain is over.
         printed = writeln!(io::stdout(), "{} {}: {outcome}", plain(&service), plain(&backend_name));
         warn(&command, &changed, status);
         addresses.extend(changed.addresses);

@@ -94,7 +94,8 @@ impl KeyLookup {
     fn stream(&self, mut input: BufReader<impl Read>, out: &mut impl Write) -> anyhow::Result<()> {
         let mut line = Vec::new();
         for number in 1u64.. {
-            // Flush before waiting for input, since a person or a program may be waiting for each answer.
+            // Flush before waiting for input, since a person or a program may be waiting for each
+            // answer.
             if memchr::memchr(b'\n', input.buffer()).is_none() {
                 out.flush()?;
             }

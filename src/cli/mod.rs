@@ -120,7 +120,8 @@ pub fn main() -> ExitCode {
     code
 }
 
-/// Whether a write to standard output failed because its reader has gone, as in `maglev status | head`.
+/// Whether a write to standard output failed because its reader has gone, as in `maglev status |
+/// head`.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.chain().len() == 1
         && error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe)

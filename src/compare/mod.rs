@@ -18,7 +18,8 @@ use serde::Serialize;
 /// The conditions of a comparison.
 #[derive(Clone, Debug, Serialize)]
 pub struct Conditions {
-    /// The backend that is removed, failed and reweighted. The backend that is added has the same weight.
+    /// The backend that is removed, failed and reweighted. The backend that is added has the same
+    /// weight.
     pub target: String,
     /// Whether tables are measured exactly, slot by slot, instead of by a sample of keys.
     pub as_table: bool,

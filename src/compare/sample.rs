@@ -47,7 +47,8 @@ impl<'a> Sample<'a> {
         Self { placement, hashes, replicas, lists }
     }
 
-    /// The highest ratio of a load to its fair share, when each key loads this many of its replicas.
+    /// The highest ratio of a load to its fair share, when each key loads this many of its
+    /// replicas.
     pub fn busiest(&self, replicas: usize) -> f64 {
         let mut counts = vec![0.0; self.placement.backends().len()];
         let held = self.lists.chunks(self.replicas).flat_map(|list| &list[..replicas]);

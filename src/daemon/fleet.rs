@@ -1,4 +1,5 @@
-//! The daemon's part in a fleet: it asks its peers about second-chance services, and announces routes.
+//! The daemon's part in a fleet: it asks its peers about second-chance services, and announces
+//! routes.
 
 use super::{DaemonEvent, Handle, StateDir, view::ViewWriter};
 use crate::{
@@ -55,7 +56,8 @@ impl FleetMember {
         self.fault.as_ref()
     }
 
-    /// Whether a service has its table and, under second chance, the peers have been asked about it.
+    /// Whether a service has its table and, under second chance, the peers have been asked about
+    /// it.
     fn is_prepared(&self, snapshot: &Snapshot, service: &ServiceSnapshot) -> bool {
         let needs_peers =
             !snapshot.config.fleet.peers.is_empty() && service.config.has_second_chance();

@@ -274,7 +274,7 @@ impl Daemon {
         self.adopt(next)
     }
 
-    /// The change is saved before it is live, so that a crash cannot undo it after traffic has moved.
+    /// Saves the change before it is live, so that a crash cannot undo it after traffic has moved.
     fn command(&mut self, command: &BackendCommand, now: Instant) -> anyhow::Result<Name> {
         let (next, name) = self.control.commanded(command, now).map_err(|why| anyhow!(why))?;
         self.handle.state_dir.save_overrides(next.overrides())?;
@@ -408,8 +408,8 @@ impl Daemon {
         Err(error)
     }
 
-    /// The new process's part in an upgrade. It makes `control` live on the inherited listeners, and
-    /// then takes the flows.
+    /// The new process's part in an upgrade. It makes `control` live on the inherited listeners,
+    /// and then takes the flows.
     fn take_over(&mut self, predecessor: &Predecessor, control: Control) -> anyhow::Result<()> {
         let proxy = self.handle.planes.proxy.clone();
         proxy.take_listeners(&predecessor.channel)?;

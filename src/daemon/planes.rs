@@ -25,8 +25,8 @@ impl Planes {
         [&*self.packet_path as &dyn DataPlane, &*self.proxy].into_iter()
     }
 
-    /// Makes `next` live in every plane, or leaves them all serving `current`. It calls `on_listening`
-    /// once the proxy's listeners are bound.
+    /// Makes `next` live in every plane, or leaves them all serving `current`. It calls
+    /// `on_listening` once the proxy's listeners are bound.
     pub fn switch(
         &self,
         current: &Arc<Snapshot>,
@@ -46,7 +46,8 @@ impl Planes {
     }
 
     /// Offers `next` to each plane separately, so that an error in one does not keep a dead backend
-    /// in the other. Returns what they serve afterwards: a plane that refuses still serves `current`.
+    /// in the other. Returns what they serve afterwards: a plane that refuses still serves
+    /// `current`.
     pub fn update(
         &self,
         current: &Arc<Snapshot>,

@@ -109,9 +109,8 @@ async fn keep_connecting(
         match connect(client, service).await {
             Ok((stream, _)) => {
                 counts.connections.fetch_add(1, Relaxed);
-                counts
-                    .broken
-                    .fetch_add(exchange_messages(stream, &counts).await.is_err().into(), Relaxed);
+                let is_broken = exchange_messages(stream, &counts).await.is_err();
+                counts.broken.fetch_add(is_broken.into(), Relaxed);
             }
             // After Ctrl-C the balancer refuses new connections, as it should.
             Err(_) if daemon.view().stopping => return,

@@ -22,7 +22,8 @@ const PROTOCOL: u8 = 0x6d;
 /// Whether a route outlives the daemon. That depends on which data plane serves its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RouteLifetime {
-    /// For the proxy. The route points at an interface that the kernel removes when this process ends.
+    /// For the proxy. The route points at an interface that the kernel removes when this process
+    /// ends.
     Process,
     /// For the packet path, which keeps forwarding without the daemon.
     Kernel,
@@ -77,13 +78,11 @@ impl AnnouncedRoutes {
                 .with_context(|| format!("cannot withdraw {address}"))?;
             self.present.remove(&address);
         }
-        for (&address, &wanted_lifetime) in wanted {
-            if let Some(lifetime) =
-                wanted_lifetime.filter(|_| self.present.get(&address) != Some(&wanted_lifetime))
-            {
+        for (&address, &wanted) in wanted {
+            if let Some(lifetime) = wanted.filter(|_| self.present.get(&address) != Some(&wanted)) {
                 self.add(address, lifetime)
                     .with_context(|| format!("cannot announce {address}"))?;
-                self.present.insert(address, wanted_lifetime);
+                self.present.insert(address, wanted);
             }
         }
         Ok(())
@@ -116,7 +115,8 @@ impl AnnouncedRoutes {
     }
 }
 
-/// Fails unless this process may change routes. It tests that by removing a route that never exists.
+/// Fails unless this process may change routes. It tests that by removing a route that never
+/// exists.
 pub fn check(table: u32) -> anyhow::Result<()> {
     remove(&Netlink::open()?, table, IpAddr::from([0; 4]))
         .context("`route_table` under [fleet] needs root or CAP_NET_ADMIN")

@@ -83,7 +83,8 @@ impl LineOutput {
         }
     }
 
-    /// Removes the part of a write that fitted on a full disk, unless another process has written since.
+    /// Removes the part of a write that fitted on a full disk, unless another process has written
+    /// since.
     fn remove_partial_write(&mut self, bytes: u64) -> io::Result<()> {
         let end = self.file.stream_position()?;
         let is_last = self.file.metadata()?.len() == end;

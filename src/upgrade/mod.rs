@@ -39,7 +39,8 @@ use std::{
 };
 
 /// The version of these messages and of all the state that they carry. The new process must
-/// understand every earlier version. It sends its list first, and the old process looks for its own.
+/// understand every earlier version. It sends its list first, and the old process looks for its
+/// own.
 const VERSION: u32 = 1;
 
 /// Set for a successor, whose standard input is then the channel.
@@ -91,7 +92,8 @@ impl Successor {
         let child = command.env(UPGRADE_VARIABLE, "1").stdin(OwnedFd::from(theirs)).spawn();
         let child =
             child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
-        // `command` holds the child's end of the socket. While that is open, the child's exit goes unseen.
+        // `command` holds the child's end of the socket. While that is open, the child's exit goes
+        // unseen.
         drop(command);
         let mut successor = Self {
             channel: Channel::new(ours),
@@ -198,8 +200,8 @@ pub struct Predecessor {
 impl Predecessor {
     /// The process that started this one to take over from it, if any did.
     pub fn find() -> anyhow::Result<Option<Self>> {
-        let Some(mark) = env::var_os(UPGRADE_VARIABLE) else { return Ok(None) };
-        let launcher = Launcher::find_or_become(&mark)?;
+        let Some(value) = env::var_os(UPGRADE_VARIABLE) else { return Ok(None) };
+        let launcher = Launcher::find_or_become(&value)?;
         let channel = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
         Ok(Some(Self { channel, launcher }))
     }
@@ -223,9 +225,8 @@ impl Predecessor {
 
     /// Tells the old process whether the start succeeded, for `maglev upgrade` to show.
     pub fn report_result(&self, failure: Option<&anyhow::Error>) {
-        drop(self.send(&failure.map_or(SuccessorMessage::Serving, |why| {
-            SuccessorMessage::Failed(format!("{why:#}"))
-        })));
+        let failed = failure.map(|why| SuccessorMessage::Failed(format!("{why:#}")));
+        drop(self.send(&failed.unwrap_or(SuccessorMessage::Serving)));
     }
 
     fn send(&self, message: &SuccessorMessage) -> io::Result<()> {

@@ -21,8 +21,8 @@ pub fn has_service_manager() -> bool {
 pub struct Launcher(Pid);
 
 impl Launcher {
-    /// Takes the value of [`UPGRADE_VARIABLE`], which a launcher sets to its own id. In a process that has to
-    /// become the launcher, this returns only errors.
+    /// Takes the value of [`UPGRADE_VARIABLE`], which a launcher sets to its own id. In a process
+    /// that has to become the launcher, this returns only errors.
     pub fn find_or_become(value: &OsStr) -> anyhow::Result<Option<Self>> {
         let id = value.to_str().and_then(|id| id.parse().ok()).filter(|&id| id > 1);
         if let Some(launcher) = id.and_then(Pid::from_raw) {

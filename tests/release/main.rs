@@ -1,4 +1,5 @@
-//! Today's build takes over from each release in `commits.txt`, under live flows, and loses nothing.
+//! Today's build takes over from each release in `commits.txt`, under live flows, and loses
+//! nothing.
 //!
 //! The tests use only the binaries, so they hold whatever the pinned state looks like.
 

@@ -26,7 +26,8 @@ pub fn objects() -> Vec<Vec<u8>> {
     objects
 }
 
-/// One program's functions, in the order in which the verifier lists them. The entry point is first.
+/// One program's functions, in the order in which the verifier lists them. The entry point is
+/// first.
 pub struct CallGraph(pub Vec<Function>);
 
 pub struct Function {

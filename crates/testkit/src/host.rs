@@ -115,7 +115,8 @@ impl Host {
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    /// Joins `device` here to `peer_device` on `peer` by a veth pair that works by the time this returns.
+    /// Joins `device` here to `peer_device` on `peer` by a veth pair that works by the time this
+    /// returns.
     #[track_caller]
     pub fn veth(&self, device: &str, peer: &Host, peer_device: &str) {
         let there = peer.path();

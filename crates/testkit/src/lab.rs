@@ -143,7 +143,8 @@ impl Lab {
     }
 
     /// Has the router choose a flow's balancer by its addresses and ports alone, as hardware does.
-    /// Linux would use a hash that the client's socket leaves on its packets, and can change at any time.
+    /// Linux would use a hash that the client's socket leaves on its packets, and can change at any
+    /// time.
     #[track_caller]
     pub fn hash_by_headers(&self) {
         for family in ["ipv4", "ipv6"] {

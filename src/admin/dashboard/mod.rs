@@ -32,7 +32,8 @@ pub fn files<S: Clone + Send + Sync + 'static>() -> Router<S> {
     })
 }
 
-/// One service in full and a summary of each of the others, so that a poll stays small on a large balancer.
+/// One service in full and a summary of each of the others, so that a poll stays small on a large
+/// balancer.
 #[derive(Serialize)]
 pub struct Overview {
     services: Vec<ServiceSummary>,

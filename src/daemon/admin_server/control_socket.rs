@@ -105,8 +105,8 @@ impl ControlAcceptor {
 
     fn check_file(&mut self) {
         let found = FileId::at(&self.socket.path);
-        // A new file is left alone until the next check. It may belong to a balancer that is starting
-        // and does not answer yet, which looks the same as one that has died.
+        // A new file is left alone until the next check. It may belong to a balancer that is
+        // starting and does not answer yet, which looks the same as one that has died.
         let is_new = std::mem::replace(&mut self.seen, found) != found && found.is_some();
         if is_new || self.socket.is_ours(found) || !self.socket.owns_file.load(Relaxed) {
             return;

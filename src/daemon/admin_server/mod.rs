@@ -154,7 +154,8 @@ impl AdminServer {
     pub fn shut_down(self) {
         self.accepting.send_replace(false);
         drop(self.runtime.block_on(async { timeout(EXIT_TIMEOUT, self.accepting.closed()).await }));
-        // The runtime's tasks hold the daemon's handle, and the data planes end when that is dropped.
+        // The runtime's tasks hold the daemon's handle, and the data planes end when that is
+        // dropped.
         self.runtime.shutdown_timeout(Duration::from_secs(1));
     }
 }

@@ -64,7 +64,8 @@ impl Event {
     }
 }
 
-/// Four checks in a row must fail, so an outage shorter than [`SHORT_OUTAGE`] takes no backend down.
+/// Four checks in a row must fail, so an outage shorter than [`SHORT_OUTAGE`] takes no backend
+/// down.
 const CHECKS: &str = r#"kind = "tcp", interval = "200ms", timeout = "2s", rise = 1, fall = 4"#;
 const SHORT_OUTAGE: Duration = Duration::from_millis(450);
 /// How long the checks may take to see that a backend is reachable again.
