@@ -116,6 +116,11 @@ fn the_balancers_modules_have_no_circle() {
 }
 
 #[test]
+fn the_packet_paths_modules_have_no_circle() {
+    assert_no_circle("crates/packet/src");
+}
+
+#[test]
 fn a_circle_is_found_however_its_imports_are_written() {
     let files = [
         ("lib.rs", "mod a; pub mod b; mod c; mod d; pub use c::{First, Second};"),
