@@ -18,7 +18,7 @@ use maglev_packet::{
         service::{Flags, ServiceRow, ServiceSettings},
         slots::SlotTable,
     },
-    wire::{Address, Buffer, Hop, Macs, Mode, Tuple},
+    wire::{Address, Buffer, Hop, Macs, BackendMode, Tuple},
 };
 use maglev_testkit::{lab::Family, packets::*};
 use std::{
@@ -30,7 +30,7 @@ use std::{
     },
 };
 
-const MODES: [Mode; 5] = [Mode::L2, Mode::Ipip, Mode::Gre, Mode::Gue, Mode::Nat];
+const MODES: [BackendMode; 5] = [BackendMode::L2, BackendMode::Ipip, BackendMode::Gre, BackendMode::Gue, BackendMode::Nat];
 const HEADROOM: usize = 256;
 
 struct Small {
@@ -112,9 +112,9 @@ fn tables() -> Small {
             // One word serves as a history's summary, and as a chain of three.
             arena(free + 2)[0].store(BackendId::pack([BackendId(3), id, id, id]), Relaxed);
             let flags = Flags::default()
-                .with(Flags::TRACKING, mode != Mode::Gue)
-                .with(Flags::NAT, mode == Mode::Nat);
-            let (history, chains) = if mode == Mode::Gue { (0, free + 2) } else { (free + 2, 0) };
+                .with(Flags::TRACKING, mode != BackendMode::Gue)
+                .with(Flags::NAT, mode == BackendMode::Nat);
+            let (history, chains) = if mode == BackendMode::Gue { (0, free + 2) } else { (free + 2, 0) };
             list(
                 &service,
                 &ServiceSettings {

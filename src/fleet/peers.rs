@@ -1,6 +1,6 @@
 //! Asks the other balancers who has owned each slot.
 
-use crate::{config, kernel::Owners};
+use crate::{config, kernel::SharedOwners};
 use anyhow::Context;
 use maglev_api::ServiceQuery;
 use serde::{Deserialize, Serialize};
@@ -26,11 +26,11 @@ static INSTANCE: LazyLock<u32> = LazyLock::new(|| fastrand::u32(..));
 pub struct OwnersReply {
     instance: u32,
     #[serde(flatten)]
-    owners: Owners,
+    owners: SharedOwners,
 }
 
-impl From<Owners> for OwnersReply {
-    fn from(owners: Owners) -> Self {
+impl From<SharedOwners> for OwnersReply {
+    fn from(owners: SharedOwners) -> Self {
         Self { instance: *INSTANCE, owners }
     }
 }
@@ -40,7 +40,7 @@ impl From<Owners> for OwnersReply {
 pub async fn ask(
     peers: Vec<SocketAddr>,
     services: Vec<Arc<config::ServiceConfig>>,
-    learn: impl Fn(&config::ServiceConfig, &Owners) -> anyhow::Result<()> + Send + Sync + 'static,
+    learn: impl Fn(&config::ServiceConfig, &SharedOwners) -> anyhow::Result<()> + Send + Sync + 'static,
 ) -> Vec<(SocketAddr, anyhow::Result<()>)> {
     let (shared, mut tasks) = (Arc::new((services, learn)), JoinSet::new());
     for peer in peers {

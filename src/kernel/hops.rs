@@ -15,7 +15,7 @@ use crate::{
 };
 use maglev_packet::{
     state::backend::BackendId,
-    wire::{Hop, Macs, Mode},
+    wire::{BackendMode, Hop, Macs},
 };
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -156,8 +156,9 @@ impl Hops {
             let (record, address) = (maps.backend(id), known.address().ip());
             let route = self.ways.get(&id).and_then(|way| self.routes.get(way)?.as_ref().ok());
             // A router would send an unwrapped packet back to the service's address, which is here.
-            let route = route
-                .filter(|route| known.identity.mode != Mode::L2 || route.via.address == address);
+            let route = route.filter(|route| {
+                known.identity.mode != BackendMode::L2 || route.via.address == address
+            });
             let Some(route) = route else {
                 record.set_hop(&Hop { interface: 0, ..record.hop() });
                 continue;

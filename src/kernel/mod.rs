@@ -28,7 +28,7 @@ pub use pins::pin_folder;
 pub use report::Flow;
 pub use session_move::SessionMove;
 pub use steering::{Steered, Steering};
-pub use store::Owners;
+pub use store::SharedOwners;
 
 use crate::{
     config::{
@@ -135,12 +135,16 @@ impl PacketPath {
     }
 
     /// Who may hold the flows of each slot, if the service has chains.
-    pub fn owners(&self, service: &config::ServiceConfig) -> Option<Owners> {
+    pub fn owners(&self, service: &config::ServiceConfig) -> Option<SharedOwners> {
         self.shared.with_engine(|engine| engine.store.owners(engine.maps(), service))?
     }
 
     /// Adds a peer's owners to a service's chains, and returns once packets name them.
-    pub fn learn(&self, service: &config::ServiceConfig, owners: &Owners) -> anyhow::Result<()> {
+    pub fn learn(
+        &self,
+        service: &config::ServiceConfig,
+        owners: &SharedOwners,
+    ) -> anyhow::Result<()> {
         let learnt = self.shared.with_engine(|e| e.learn(service, owners));
         learnt.unwrap_or(Ok(()))
     }

@@ -1,7 +1,8 @@
 //! The maps among the pins: their names and versions, and which of them a new load can take over.
 //!
 //! A map's name includes the version of its layout. So a build finds only the maps that it can read,
-//! makes those that are missing, and leaves other versions alone until its own programs are in place.
+//! and makes those that are missing. It leaves other versions alone: if an upgrade fails, the old
+//! process needs them again.
 
 use super::{maps::Words, pins::Pins, programs::loaded};
 use crate::sys::mapping::SharedWords;
@@ -38,11 +39,6 @@ fn other_versions(pins: &Pins) -> impl Iterator<Item = (String, Map, u32)> {
     let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
     let maps = names.filter_map(|name| parse(&name).map(|(map, version)| (name, map, version)));
     maps.filter(|(_, map, version)| *version != map.version())
-}
-
-/// Unpins the maps that only another release's programs used.
-pub fn remove_other_versions(pins: &Pins) {
-    other_versions(pins).for_each(|(name, ..)| pins.remove(&name));
 }
 
 fn id(pins: &Pins, map: Map) -> Option<u32> {

@@ -21,7 +21,7 @@ const TIDY: Duration = Duration::from_secs(30);
 /// Counting flows waits this many times as long as it last took, so it uses 2% of a CPU at most.
 const COUNT_PAUSE: u32 = 50;
 
-/// Runs until the packet path is dropped. A datagram on `bell` says that a snapshot was published.
+/// Runs until the packet path is dropped. A datagram on `waker` says that a snapshot was published.
 pub fn run(shared: &Weak<Shared>, monitor: &Monitor, waker: &UnixDatagram) {
     let (mut next_tick, mut next_tidy) = (Instant::now() + TICK, Instant::now() + TIDY);
     let (mut missed, mut next_count) = (false, Instant::now());

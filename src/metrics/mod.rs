@@ -72,8 +72,11 @@ pub fn render(status: &Status) -> String {
         text.family("untracked_packets_total", MetricKind::Counter, help)
             .sample("", table.untracked_packets);
     }
-    let mut drops =
-        text.family("drops_total", MetricKind::Counter, "Drops that are not counted by service.");
+    let mut drops = text.family(
+        "drops_total",
+        MetricKind::Counter,
+        "The packet path's drops for all services, and lost access log lines.",
+    );
     for (reason, &count) in &status.drops {
         drops.sample(&labels(&[("reason", reason)]), count);
     }

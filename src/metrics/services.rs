@@ -50,7 +50,7 @@ fn write_services(text: &mut MetricsText, services: &Series<ServiceStatus>) {
     each(text, services, "service_moving_slots", "Slots that wait for other balancers.", |s| {
         Some(s.second_chance?.moving_slots)
     });
-    each(text, services, "service_forgotten_owners_total", "Owners cut from chains.", |s| {
+    each(text, services, "service_forgotten_owners_total", "SharedOwners cut from chains.", |s| {
         Some(s.second_chance?.forgotten_owners)
     });
     each(text, services, "service_retries_total", "Connects tried on another backend.", |s| {

@@ -56,14 +56,14 @@ pub struct UdpRelay {
 pub struct UdpSession {
     socket: Watched<Arc<Socket>>,
     flow: RefCell<ProxyFlow>,
-    state: Cell<SessionState>,
+    state: Cell<UdpSessionState>,
     /// A weak reference, so that the listening socket closes as soon as it is no longer served.
     relay: RefCell<Weak<UdpRelay>>,
     task: OnceCell<AbortHandle>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct SessionState {
+pub struct UdpSessionState {
     key: SessionKey,
     /// The `replies` option: how many replies are expected for each request. The session ends when
     /// `owed`, the count of missing replies, reaches 0.
@@ -78,7 +78,7 @@ pub struct SessionState {
 #[derive(Serialize, Deserialize)]
 pub struct SavedSession {
     pub flow: SavedFlow,
-    pub state: SessionState,
+    pub state: UdpSessionState,
 }
 
 /// Registers a session's socket, which is connected to its backend.
@@ -147,7 +147,7 @@ impl UdpRelay {
         let socket = dialled.map_err(|refusal| flow.record(worker, End::Refused(refusal))).ok()?;
         flow.count_begun(worker);
         let state =
-            SessionState { key, replies: chooser.options.replies, owed: 0, on_offer: false };
+            UdpSessionState { key, replies: chooser.options.replies, owed: 0, on_offer: false };
         Some(self.insert(worker, flow, state, socket))
     }
 
@@ -155,7 +155,7 @@ impl UdpRelay {
         self: &Rc<Self>,
         worker: &Rc<Worker>,
         flow: ProxyFlow,
-        state: SessionState,
+        state: UdpSessionState,
         socket: Watched<Arc<Socket>>,
     ) -> Rc<UdpSession> {
         let session = Rc::new(UdpSession {
@@ -320,7 +320,7 @@ impl UdpSession {
         let state = self.state.get();
         let Some(each) = state.replies else { return Ok(()) };
         let owed = update(state.owed, each.into());
-        self.state.set(SessionState { owed, ..state });
+        self.state.set(UdpSessionState { owed, ..state });
         if owed == 0 { Err(End::Closed) } else { Ok(()) }
     }
 }

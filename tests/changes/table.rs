@@ -224,7 +224,7 @@ fn settings() -> Vec<Change> {
         change("packet-hook", PACKET, "packet = { hook = 'xdp' }")
             .given("packet = { hook = 'tc', interfaces = ['eth0'] }")
             .both_ways(),
-        change("packet-flows", PACKET, "packet.flows = 4096"),
+        daily("packet-flows", PACKET, "packet.flows = 4096"),
         change("packet-pin_dir", PACKET, "packet.pin_dir = '{pins}/second'").one_way(),
     ]
 }

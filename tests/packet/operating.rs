@@ -234,7 +234,7 @@ fn a_refusal_names_the_cause_and_the_mend() {
     let good = site.config(&site.service(V4, [0], ""));
     let nat = good.replace("\"l2\"", "\"nat\"");
     site.host().sysctl("net/ipv4/ip_local_port_range", "1024 65535");
-    for (config, cause, mend) in [
+    for (config, cause, fix) in [
         (good.clone() + "interfaces = [\"br0\"]", "br0 (bridge)", "hook = \"tc\""),
         (good.clone() + "interfaces = [\"eth9\"]", "no interface is named \"eth9\"", "\"eth0\""),
         (good.clone() + "pin_dir = \"/tmp\"", "not in a BPF file system", "mount -t bpf"),
@@ -258,7 +258,7 @@ fn a_refusal_names_the_cause_and_the_mend() {
             .unwrap();
         assert!(!check.status.success());
         for text in [balancer.process.output(), String::from_utf8(check.stdout).unwrap()] {
-            assert!(text.contains(cause) && text.contains(mend), "{text}");
+            assert!(text.contains(cause) && text.contains(fix), "{text}");
         }
         assert_eq!(attached(site.host()), "");
     }

@@ -55,7 +55,7 @@ fn a_start_makes_missing_maps_and_refuses_flows_that_it_cannot_read(
     assert!(
         ["MAGLEV_DROPS", "MAGLEV_IN_USE", "MAGLEV2_SYNS"].map(pin).iter().all(|pin| pin.exists())
     );
-    assert!(!pin("MAGLEV_SYNS").exists());
+    assert!(pin("MAGLEV_SYNS").exists(), "the old process needs it if an upgrade fails");
 
     // As a later release leaves them, once its programs are gone.
     balancer.kill();

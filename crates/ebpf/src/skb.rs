@@ -8,7 +8,7 @@ use aya_ebpf::bindings::{
 };
 use aya_ebpf::helpers::{bpf_csum_update, bpf_redirect};
 use maglev_packet::Verdict;
-use maglev_packet::wire::{ChecksumChange, Family, Frame, Mode, Room};
+use maglev_packet::wire::{BackendMode, ChecksumChange, Family, Frame, Room};
 
 use crate::{field, helper};
 
@@ -104,8 +104,8 @@ impl Frame for Skb {
             Family::V6 => BPF_F_ADJ_ROOM_ENCAP_L3_IPV6,
         };
         let transport = match mode {
-            Mode::Gre => BPF_F_ADJ_ROOM_ENCAP_L4_GRE,
-            Mode::Gue => BPF_F_ADJ_ROOM_ENCAP_L4_UDP,
+            BackendMode::Gre => BPF_F_ADJ_ROOM_ENCAP_L4_GRE,
+            BackendMode::Gue => BPF_F_ADJ_ROOM_ENCAP_L4_UDP,
             _ => 0,
         };
         self.adjust(by as i32, network | transport)

@@ -221,7 +221,7 @@ impl Engine {
     pub fn learn(
         &mut self,
         service: &config::ServiceConfig,
-        owners: &store::Owners,
+        owners: &store::SharedOwners,
     ) -> anyhow::Result<()> {
         self.store.learn(&self.programs.maps, service, owners)?;
         let snapshot = self.snapshot.clone();

@@ -6,7 +6,7 @@
 use super::{Engine, HostNeeds};
 use crate::{
     host::{self, Interfaces, netlink::News},
-    kernel::{attach::HostView, pinned, programs},
+    kernel::{attach::HostView, programs},
     plane::Fault,
 };
 use maglev_packet::state::Arrays;
@@ -60,7 +60,6 @@ impl Engine {
         let is_whole = faults.iter().all(|fault| !fault.refuses_start);
         if is_whole && self.compared_with.as_ref().is_none_or(|old| old.probes != wanted.probes) {
             self.attachments.prune(&view, wanted.probes)?;
-            pinned::remove_other_versions(&self.pins);
         }
         let pinning = pinning.and_then(|()| {
             self.attachments.repair_pins(&mut self.programs, &self.pins, wanted.probes)

@@ -7,7 +7,7 @@ use crate::kernel::{
     programs::{PROBE, TC, XDP},
 };
 use anyhow::{Context, ensure};
-use maglev_packet::wire::Mode;
+use maglev_packet::wire::BackendMode;
 
 impl Engine {
     /// A table whose flows cannot be moved keeps its size, and that is an error.
@@ -21,7 +21,7 @@ impl Engine {
         let [direct, nat] = [false, true].map(|is_nat| {
             let backends = self.store.backend_ids.backends();
             let of_mode =
-                backends.filter(|(_, known)| (known.identity.mode == Mode::Nat) == is_nat);
+                backends.filter(|(_, known)| (known.identity.mode == BackendMode::Nat) == is_nat);
             of_mode.map(|(id, _)| count.live(self.maps(), id)).sum::<u64>()
         });
         let tables = TableSizes {

@@ -15,7 +15,7 @@ use maglev_packet::{
         counters::{self, BackendCounter, Counter},
         history,
     },
-    wire::{Address, Mode},
+    wire::{Address, BackendMode},
 };
 use std::{
     collections::{BTreeMap, HashMap},
@@ -178,7 +178,7 @@ impl BackendIds {
         {
             maps.backend(id).set_kept_flows(known.kept_flows);
             ends_connections |=
-                known.kept_flows == KeptFlows::Nothing && known.identity.mode == Mode::Nat;
+                known.kept_flows == KeptFlows::Nothing && known.identity.mode == BackendMode::Nat;
         }
         self.has_connections_to_end |= ends_connections;
     }
@@ -261,14 +261,14 @@ pub fn overlap(a: &ServiceAddress, b: &ServiceAddress) -> bool {
         && (a.port == b.port || a.port == 0 || b.port == 0)
 }
 
-pub fn mode(forward: ForwardMode) -> Option<Mode> {
+pub fn mode(forward: ForwardMode) -> Option<BackendMode> {
     match forward {
         ForwardMode::Proxy => None,
-        ForwardMode::Nat => Some(Mode::Nat),
-        ForwardMode::L2 => Some(Mode::L2),
-        ForwardMode::Ipip => Some(Mode::Ipip),
-        ForwardMode::Gre => Some(Mode::Gre),
-        ForwardMode::Gue => Some(Mode::Gue),
+        ForwardMode::Nat => Some(BackendMode::Nat),
+        ForwardMode::L2 => Some(BackendMode::L2),
+        ForwardMode::Ipip => Some(BackendMode::Ipip),
+        ForwardMode::Gre => Some(BackendMode::Gre),
+        ForwardMode::Gue => Some(BackendMode::Gue),
     }
 }
 

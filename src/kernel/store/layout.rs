@@ -13,7 +13,7 @@ use maglev_packet::{
         chain,
         history::{self, Histories},
         recent,
-        service::{AllowList, Earlier, Extras, Flags, ServiceSettings},
+        service::{AllowEdges, Earlier, Extras, Flags, ServiceSettings},
         slots::SlotTable,
     },
     wire::Address,
@@ -66,9 +66,9 @@ impl Layout {
         let edges = words.len() as u32 / 2;
         let there = maps::read(maps.arena(allow_rows(old)));
         if old.edges != edges || there.zip(words).any(|(there, wanted)| there != wanted) {
-            let rows = allow_rows(AllowList { start: 0, edges }).end;
+            let rows = allow_rows(AllowEdges { start: 0, edges }).end;
             self.extras.allow =
-                AllowList { start: if rows == 0 { 0 } else { space.take(rows) }, edges };
+                AllowEdges { start: if rows == 0 { 0 } else { space.take(rows) }, edges };
         }
     }
 
@@ -77,7 +77,7 @@ impl Layout {
     }
 }
 
-fn allow_rows(AllowList { start, edges }: AllowList) -> Range<u32> {
+fn allow_rows(AllowEdges { start, edges }: AllowEdges) -> Range<u32> {
     start..start + (2 * edges).div_ceil(Map::Arena.words() as u32)
 }
 

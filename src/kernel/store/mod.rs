@@ -14,7 +14,7 @@ mod space;
 mod usage;
 
 pub use directory::{HostAddresses, stop};
-pub use sharing::Owners;
+pub use sharing::SharedOwners;
 pub use usage::LONGEST_FLOW;
 
 const _: () = assert!(config::limits::SERVICES < counters::SERVICE_NUMBERS as usize);

@@ -15,14 +15,14 @@ use maglev_packet::{
         backend::{BackendId, BackendIdentity, KeptFlows},
         chain::{self, Chain},
     },
-    wire::Mode,
+    wire::BackendMode,
 };
 use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, net::SocketAddr};
 
 /// The backends that may hold flows of each of a service's slots.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Owners {
+pub struct SharedOwners {
     pub listen: SocketAddr,
     pub hash_on_source: bool,
     pub backends: Vec<SocketAddr>,
@@ -32,7 +32,7 @@ pub struct Owners {
 
 impl Store {
     /// What a service with second chance remembers, once it has a table of its own.
-    pub fn owners(&self, maps: &Maps, service: &config::ServiceConfig) -> Option<Owners> {
+    pub fn owners(&self, maps: &Maps, service: &config::ServiceConfig) -> Option<SharedOwners> {
         let listener = ids::listener(service);
         let backends = self.backend_ids.of(&listener);
         let backends =
@@ -44,7 +44,7 @@ impl Store {
             owners.filter_map(|id| index.get(&id).copied()).collect()
         });
         let hash_on_source = service.pool.hash_on == HashOn::Source;
-        Some(Owners {
+        Some(SharedOwners {
             listen: service.listener.address,
             hash_on_source,
             backends,
@@ -69,7 +69,7 @@ impl Store {
         &mut self,
         maps: &Maps,
         service: &config::ServiceConfig,
-        theirs: &Owners,
+        theirs: &SharedOwners,
     ) -> anyhow::Result<()> {
         let listener = ids::listener(service);
         let installed = self.services.get(&listener).and_then(|i| Some((i.service.as_ref()?, i)));
@@ -92,7 +92,8 @@ impl Store {
         }
         let id_for = |(backend, named): (&SocketAddr, bool)| {
             let (address, port) = (backend.ip().into(), backend.port());
-            let identity = BackendIdentity { service: listener, address, port, mode: Mode::Gue };
+            let identity =
+                BackendIdentity { service: listener, address, port, mode: BackendMode::Gue };
             if named {
                 self.backend_ids.id_for(maps, identity, maps.now())
             } else {

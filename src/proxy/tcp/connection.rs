@@ -36,7 +36,7 @@ const SALVAGE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Connection {
     pub flow: ProxyFlow,
-    stage: Stage,
+    stage: ConnectionStage,
     client: Peer,
     backend: Option<Peer>,
     /// From client to backend. The streams are boxed because they then fill gaps between the
@@ -54,7 +54,7 @@ pub struct Connection {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Stage {
+enum ConnectionStage {
     Accepted,
     AwaitingHeader,
     Connecting,
@@ -87,7 +87,7 @@ impl From<RefusalReason> for End {
 impl Connection {
     pub fn accepted(flow: ProxyFlow, socket: Socket) -> io::Result<Self> {
         Ok(Self {
-            stage: Stage::Accepted,
+            stage: ConnectionStage::Accepted,
             client: Peer::new(socket)?,
             backend: None,
             upstream: Box::default(),
@@ -104,11 +104,11 @@ impl Connection {
     pub fn poll(&mut self, worker: &Worker, buffers: &mut Buffers, cx: &mut Context) -> Poll<End> {
         loop {
             let step = match self.stage {
-                Stage::Accepted => self.admit(worker, buffers),
-                Stage::AwaitingHeader => ready!(self.poll_header(worker, buffers, cx)),
-                Stage::Connecting => ready!(self.poll_connect(worker, buffers, cx)),
-                Stage::Relaying => ready!(self.poll_relay(worker, buffers, cx)),
-                Stage::Salvaging { failed, finished } => {
+                ConnectionStage::Accepted => self.admit(worker, buffers),
+                ConnectionStage::AwaitingHeader => ready!(self.poll_header(worker, buffers, cx)),
+                ConnectionStage::Connecting => ready!(self.poll_connect(worker, buffers, cx)),
+                ConnectionStage::Relaying => ready!(self.poll_relay(worker, buffers, cx)),
+                ConnectionStage::Salvaging { failed, finished } => {
                     ready!(self.poll_salvage(worker, buffers, failed, finished))
                 }
             };
@@ -127,7 +127,7 @@ impl Connection {
         let options = &chooser.options;
         if options.accept_proxy.iter().any(|network| network.contains(&self.flow.client.ip())) {
             (self.stage, self.due) =
-                (Stage::AwaitingHeader, Instant::now() + options.connect_timeout);
+                (ConnectionStage::AwaitingHeader, Instant::now() + options.connect_timeout);
             return Ok(());
         }
         // If the client's request has already arrived, it can be sent with the last ACK of the
@@ -180,7 +180,8 @@ impl Connection {
             if speaks_first { defer_handshake_ack(socket) } else { Ok(()) }
         })?;
         self.backend = Some(Peer::new(socket).or(Err(RefusalReason::OutOfMemory))?);
-        (self.stage, self.due) = (Stage::Connecting, self.flow.active + options.connect_timeout);
+        (self.stage, self.due) =
+            (ConnectionStage::Connecting, self.flow.active + options.connect_timeout);
         Ok(())
     }
 
@@ -197,7 +198,7 @@ impl Connection {
             false => backend.poll_connected(cx),
         });
         match connected {
-            Ok(()) => self.stage = Stage::Relaying,
+            Ok(()) => self.stage = ConnectionStage::Relaying,
             // The backend accepted and then reset. It may have sent something for the client first.
             Err(error)
                 if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) =>
@@ -277,18 +278,21 @@ impl Connection {
 
     /// Whether a short message waits for [`Self::write_deferred`].
     pub fn has_deferred(&self) -> bool {
-        self.stage == Stage::Relaying && (self.upstream.deferred || self.downstream.deferred)
+        self.stage == ConnectionStage::Relaying
+            && (self.upstream.deferred || self.downstream.deferred)
     }
 
     /// Returns whether all went out. If not, the connection must be polled.
     pub fn write_deferred(&mut self, buffers: &mut Buffers) -> bool {
-        let (Stage::Relaying, Some(backend)) = (self.stage, &self.backend) else { return true };
+        let (ConnectionStage::Relaying, Some(backend)) = (self.stage, &self.backend) else {
+            return true;
+        };
         if let Err(error) = self.upstream.write_deferred(backend, buffers) {
             self.fail(ConnectionSide::Backend, &error);
         } else if let Err(error) = self.downstream.write_deferred(&self.client, buffers) {
             self.fail(ConnectionSide::Client, &error);
         }
-        self.stage == Stage::Relaying
+        self.stage == ConnectionStage::Relaying
             && !self.upstream.holds_bytes()
             && !self.downstream.holds_bytes()
     }
@@ -310,7 +314,8 @@ impl Connection {
 
     fn fail(&mut self, failed: ConnectionSide, error: &io::Error) {
         // Linux reports a reset that follows the peer's FIN as a broken pipe.
-        self.stage = Stage::Salvaging { failed, finished: error.kind() == ErrorKind::BrokenPipe };
+        self.stage =
+            ConnectionStage::Salvaging { failed, finished: error.kind() == ErrorKind::BrokenPipe };
         self.flow.active = Instant::now();
     }
 
@@ -355,15 +360,15 @@ impl Connection {
     }
 
     pub fn deadline(&self) -> Instant {
-        if self.stage == Stage::Relaying { self.flow.idle_deadline() } else { self.due }
+        if self.stage == ConnectionStage::Relaying { self.flow.idle_deadline() } else { self.due }
     }
 
     pub fn expire(&mut self, worker: &Worker) -> StageResult {
         match self.stage {
-            Stage::Accepted | Stage::Salvaging { .. } => Ok(()),
-            Stage::AwaitingHeader => Err(RefusalReason::BadProxyHeader.into()),
-            Stage::Connecting => self.retry(worker),
-            Stage::Relaying => {
+            ConnectionStage::Accepted | ConnectionStage::Salvaging { .. } => Ok(()),
+            ConnectionStage::AwaitingHeader => Err(RefusalReason::BadProxyHeader.into()),
+            ConnectionStage::Connecting => self.retry(worker),
+            ConnectionStage::Relaying => {
                 let queued = self.sockets().filter_map(|socket| unacknowledged(socket).ok());
                 self.note_queue(queued.fold(0, u32::wrapping_add));
                 if self.deadline() > Instant::now() { Ok(()) } else { Err(End::IdleTimeout) }

@@ -1,7 +1,7 @@
 //! How a session moves to another listener, or to another worker.
 
 use super::{
-    SessionKey, SessionState, UdpRelay, UdpSession, offers::OfferedSession, watch_session,
+    SessionKey, UdpRelay, UdpSession, UdpSessionState, offers::OfferedSession, watch_session,
 };
 use crate::{
     config::Protocol,
@@ -22,7 +22,7 @@ impl UdpRelay {
         let key = self.key_of(&session.flow.borrow());
         let existing = self.sessions.borrow().get(&key).cloned();
         existing.inspect(|existing| self.end(worker, existing, End::Shutdown));
-        session.state.set(SessionState { key, ..session.state.get() });
+        session.state.set(UdpSessionState { key, ..session.state.get() });
         session.relay.replace(Rc::downgrade(self));
         self.sessions.borrow_mut().insert(key, session.clone());
     }
@@ -68,7 +68,7 @@ impl UdpRelay {
         let socket = socket.try_clone().and_then(watch_session).ok()?;
         let service = self.service.borrow().clone();
         let flow = ProxyFlow::restore(saved.flow, Protocol::Udp, service, worker.shared.workers);
-        Some(self.insert(worker, flow, SessionState { on_offer: false, ..saved.state }, socket))
+        Some(self.insert(worker, flow, UdpSessionState { on_offer: false, ..saved.state }, socket))
     }
 
     pub fn follow_listeners(&self, by_listener: &ServiceByListener, workers: usize) {
@@ -81,7 +81,7 @@ impl UdpRelay {
 impl UdpSession {
     /// Puts this session on offer: the socket that gets the client's next datagram may claim it.
     pub fn offer(self: &Rc<Self>, worker: &Rc<Worker>) {
-        self.state.set(SessionState { on_offer: true, ..self.state.get() });
+        self.state.set(UdpSessionState { on_offer: true, ..self.state.get() });
         let (claimed, claim) = oneshot::channel();
         let offer =
             OfferedSession { socket: self.socket.get_ref().share(), saved: self.save(), claimed };

@@ -2,7 +2,7 @@
 
 use super::context::{Context, Stage};
 use super::flow::PacketFlow;
-use super::target::{Target, Way};
+use super::target::{PacketTarget, TargetKind};
 use super::{nat_lookup, probe};
 use crate::state::backend::BackendId;
 use crate::state::flows::Bucket;
@@ -20,7 +20,7 @@ pub(super) fn run<F: Frame>(
     arrays: &impl Arrays,
     context: &mut Context,
 ) -> Option<Verdict> {
-    (context.service, context.target) = (0, Target::HOST);
+    (context.service, context.target) = (0, PacketTarget::HOST);
     let is_read = context.packet.read(frame, ethernet::LEN);
     let target = match context.packet.kind {
         PacketKind::Whole if F::IS_XDP && is_read => find_target(frame, arrays, context),
@@ -42,27 +42,33 @@ pub(super) fn run<F: Frame>(
 }
 
 #[inline(always)]
-fn find_target(frame: &mut impl Frame, arrays: &impl Arrays, context: &mut Context) -> Target {
+fn find_target(
+    frame: &mut impl Frame,
+    arrays: &impl Arrays,
+    context: &mut Context,
+) -> PacketTarget {
     let Context { packet, service, key, .. } = context;
-    let Some(root) = arrays.root() else { return Target::HOST };
+    let Some(root) = arrays.root() else { return PacketTarget::HOST };
     *service = directory::service_row(arrays, &packet.tuple);
     *key = packet.tuple.key(root.secret(), packet.family);
     let Some(flow) = &PacketFlow::at(arrays, packet, *service, *key) else {
         return match nat_lookup::from_backend(frame, arrays, packet, *key) {
-            Target { way: Way::Host, .. } if may_open(packet) && is_announced(arrays, packet) => {
-                Target::refuse(Reason::NoService)
+            PacketTarget { kind: TargetKind::Host, .. }
+                if may_open(packet) && is_announced(arrays, packet) =>
+            {
+                PacketTarget::refuse(Reason::NoService)
             }
             target => target,
         };
     };
     match flow.service.flags() {
-        flags if flags.has(Flags::HOST) => Target::HOST,
+        flags if flags.has(Flags::HOST) => PacketTarget::HOST,
         flags if flags.has(Flags::NAT) => nat_lookup::from_client(frame, arrays, flow),
-        flags if flags.has(Flags::STOPPED) && !flow.was_open(arrays) => Target::HOST,
-        _ if !flow.is_allowed(arrays) => Target::refuse(Reason::NotAllowed),
+        flags if flags.has(Flags::STOPPED) && !flow.was_open(arrays) => PacketTarget::HOST,
+        _ if !flow.is_allowed(arrays) => PacketTarget::refuse(Reason::NotAllowed),
         _ => match flow.backend(arrays) {
-            BackendId::NONE => Target::refuse(Reason::NoBackend),
-            id => Target::backend(id),
+            BackendId::NONE => PacketTarget::refuse(Reason::NoBackend),
+            id => PacketTarget::backend(id),
         },
     }
 }
@@ -108,16 +114,16 @@ fn answers_ping(arrays: &impl Arrays, packet: &Packet) -> bool {
 }
 
 #[inline(never)]
-fn later_fragment(arrays: &impl Arrays, packet: &Packet) -> Target {
+fn later_fragment(arrays: &impl Arrays, packet: &Packet) -> PacketTarget {
     fragments::recall(arrays, packet).map_or_else(
         || {
             // It may belong to the host's own traffic, so it is counted but left to the host.
             if service_address(arrays, packet).is_some() {
                 counters::dropped(arrays, 0, Reason::FragmentOutOfOrder);
             }
-            Target::HOST
+            PacketTarget::HOST
         },
-        Target::unpack,
+        PacketTarget::unpack,
     )
 }
 

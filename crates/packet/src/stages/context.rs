@@ -1,7 +1,7 @@
 //! What the stages know about one packet, and how they hand it on.
 
 use super::ports::PortSearch;
-use super::target::{Target, Way};
+use super::target::{PacketTarget, TargetKind};
 use crate::state::service::ServiceRow;
 use crate::state::{Arrays, counters, fragments};
 use crate::verdict::{Reason, Verdict};
@@ -27,7 +27,7 @@ pub struct Context {
     pub(super) service: u32,
     /// The flow's key in the flow tables, if it has a service.
     pub(super) key: u64,
-    pub(super) target: Target,
+    pub(super) target: PacketTarget,
     /// For [`Stage::Reply`]: why the packet is not forwarded, and how many bytes would fit.
     pub(super) refusal: Reason,
     pub(super) room: u16,
@@ -50,7 +50,7 @@ impl Context {
         packet: Packet::EMPTY,
         service: 0,
         key: 0,
-        target: Target::HOST,
+        target: PacketTarget::HOST,
         refusal: Reason::NoBackend,
         room: 0,
         search: PortSearch::EMPTY,
@@ -73,22 +73,22 @@ impl Context {
     pub(super) fn send_to<F: Frame>(
         &mut self,
         arrays: &impl Arrays,
-        target: Target,
+        target: PacketTarget,
     ) -> Option<Verdict> {
         self.target = target;
-        if target.way == Way::NewSession {
+        if target.kind == TargetKind::NewSession {
             return self.go_to(Stage::NatOpen);
         }
         if !F::IS_XDP && self.packet.kind == PacketKind::FirstFragment {
             fragments::remember(arrays, &self.packet, target.pack());
         }
-        match target.way {
-            Way::Host => Some(Verdict::Pass),
-            Way::Refuse => self.refuse(target.reason),
+        match target.kind {
+            TargetKind::Host => Some(Verdict::Pass),
+            TargetKind::Refuse => self.refuse(target.reason),
             _ if arrays.root().is_some_and(|root| root.is_paused(arrays.now())) => {
                 Some(Verdict::Drop(Reason::Stopped))
             }
-            Way::Backend => self.go_to(Stage::Direct),
+            TargetKind::Backend => self.go_to(Stage::Direct),
             _ => self.go_to(Stage::NatForward),
         }
     }

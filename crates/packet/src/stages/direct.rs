@@ -11,7 +11,7 @@ use crate::verdict::{Reason, Verdict};
 use crate::wire::header::ethernet;
 use crate::wire::parse::Packet;
 use crate::wire::tunnel::Outer;
-use crate::wire::{Address, Family, Frame, Macs, Mode, Room};
+use crate::wire::{Address, BackendMode, Family, Frame, Macs, Room};
 
 #[inline(always)]
 pub(super) fn run(
@@ -93,7 +93,7 @@ pub(super) fn deliver<F: Frame>(
 pub(super) struct Delivery<'a> {
     backend: BackendRow<'a>,
     wrapping: &'a Wrapping<'a>,
-    mode: Mode,
+    mode: BackendMode,
     family: Family,
     /// The bytes that are added to the packet.
     overhead: usize,
@@ -103,7 +103,7 @@ impl<'a> Delivery<'a> {
     #[inline(always)]
     pub fn new(backend: BackendRow<'a>, wrapping: &'a Wrapping) -> Self {
         let (mode, family) = (backend.mode(), backend.family());
-        let chain = if mode == Mode::Gue { wrapping.chain.wire_len(family) } else { 0 };
+        let chain = if mode == BackendMode::Gue { wrapping.chain.wire_len(family) } else { 0 };
         Self { backend, wrapping, mode, family, overhead: mode.overhead(family) + chain }
     }
 
@@ -116,7 +116,7 @@ impl<'a> Delivery<'a> {
         packet: &Packet,
     ) -> Option<Verdict> {
         let &Self { backend, wrapping, mode, family, overhead: len } = self;
-        if matches!(mode, Mode::L2 | Mode::Nat) {
+        if matches!(mode, BackendMode::L2 | BackendMode::Nat) {
             return backend.hop().send(frame, packet.family);
         }
         frame.grow(len, Room::Tunnel(mode, family))?;
@@ -125,7 +125,7 @@ impl<'a> Delivery<'a> {
         let source = Address::load(listed.unwrap_or(backend.source()), 0);
         Outer { mode, family, source, destination: backend.address(), entropy, len }
             .write(frame, packet)?;
-        if mode == Mode::Gue {
+        if mode == BackendMode::Gue {
             wrapping.chain.write(frame, arrays, ethernet::LEN + mode.overhead(family), family)?;
         }
         backend.hop().send(frame, family)

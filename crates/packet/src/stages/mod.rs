@@ -3,11 +3,10 @@
 //! ```text
 //! fast ─► classify ─┬─► direct ──────────────────┬─► reply
 //!                   ├─► nat_open ─► nat_forward ─┤
-//!                   ├─────────────► nat_forward ─┤
-//!                   └────────────────────────────┘
+//!                   └─────────────► nat_forward ─┘
 //! ```
 //!
-//! Any stage can end with a verdict. [`fast`] handles the common case, and leaves every other frame
+//! Any stage can end with a verdict, or go to `reply`. [`fast`] handles the common case, and leaves every other frame
 //! unchanged. The other stages share a [`Context`], and each names the next. No stage calls
 //! another, so each has all of eBPF's small stack.
 //!

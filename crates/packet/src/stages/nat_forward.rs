@@ -1,7 +1,7 @@
 //! Gives a NAT session's packet the addresses and ports of the other side, and sends it there.
 
 use super::context::{Context, Outcome};
-use super::target::Way;
+use super::target::TargetKind;
 use crate::state::backend::BackendRow;
 use crate::state::nat::{NatSession, Side, udp_state};
 use crate::state::{Arrays, counters, fragments};
@@ -17,7 +17,7 @@ pub(super) fn run(
     context: &mut Context,
 ) -> Option<Verdict> {
     let Context { packet, target, new, .. } = context;
-    let side = if target.way == Way::FromClient { Side::Client } else { Side::Backend };
+    let side = if target.kind == TargetKind::FromClient { Side::Client } else { Side::Backend };
     let outcome = translate(frame, arrays, packet, (target.row, side), new);
     context.conclude(outcome)
 }

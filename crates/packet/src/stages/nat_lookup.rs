@@ -1,7 +1,7 @@
 //! Finds the NAT session of a packet from either side, and keeps that session's state up to date.
 
 use super::flow::PacketFlow;
-use super::target::Target;
+use super::target::PacketTarget;
 use crate::state::backend::{BackendId, BackendRow, KeptFlows};
 use crate::state::nat::{NatSession, SessionPhase, Side, index, tcp_state, udp_state};
 use crate::state::service::Flags;
@@ -17,39 +17,43 @@ pub(super) fn from_client<F: Frame>(
     frame: &mut F,
     arrays: &impl Arrays,
     flow: &PacketFlow,
-) -> Target {
+) -> PacketTarget {
     let packet = flow.packet;
     let row = index::by_client(arrays, &packet.tuple, flow.key);
     if packet.kind == PacketKind::Error {
-        return if row == index::NONE { Target::HOST } else { Target::session(Side::Client, row) };
+        return if row == index::NONE {
+            PacketTarget::HOST
+        } else {
+            PacketTarget::session(Side::Client, row)
+        };
     }
     if row == index::NONE || is_superseded(arrays, packet, row) {
-        return if F::IS_XDP { Target::HOST } else { without_session(arrays, flow) };
+        return if F::IS_XDP { PacketTarget::HOST } else { without_session(arrays, flow) };
     }
     if !F::IS_XDP {
         learn_way_back(frame, arrays, row);
     } else if !knows_way_back(frame, arrays, row) {
-        return Target::HOST;
+        return PacketTarget::HOST;
     }
     advance(frame, arrays, packet, row, Side::Client);
-    Target::session(Side::Client, row)
+    PacketTarget::session(Side::Client, row)
 }
 
 #[inline(always)]
-fn without_session(arrays: &impl Arrays, flow: &PacketFlow) -> Target {
+fn without_session(arrays: &impl Arrays, flow: &PacketFlow) -> PacketTarget {
     let (packet, flags) = (flow.packet, flow.service.flags());
     let is_stray = packet.tuple.is_tcp() && !packet.is_syn();
     // The host may have the connection, from the proxy. If not, it sends the reset.
     if is_stray && flags.has(Flags::LOCAL) || flags.has(Flags::STOPPED) {
-        return Target::HOST;
+        return PacketTarget::HOST;
     }
     if !allow::allows(arrays, flow.service, &packet.tuple.source) {
-        return Target::refuse(Reason::NotAllowed);
+        return PacketTarget::refuse(Reason::NotAllowed);
     }
     match flow.slot(arrays).owner {
-        _ if is_stray => Target::refuse(Reason::UnknownFlow),
-        BackendId::NONE => Target::refuse(Reason::NoBackend),
-        id => Target::new_session(id),
+        _ if is_stray => PacketTarget::refuse(Reason::UnknownFlow),
+        BackendId::NONE => PacketTarget::refuse(Reason::NoBackend),
+        id => PacketTarget::new_session(id),
     }
 }
 
@@ -60,11 +64,11 @@ pub(super) fn from_backend(
     arrays: &impl Arrays,
     packet: &Packet,
     key: u64,
-) -> Target {
+) -> PacketTarget {
     let has_nat = arrays.rows(Map::Sessions) > 1;
     let row = if has_nat { index::by_reply(arrays, &packet.tuple, key) } else { index::NONE };
     if row == index::NONE {
-        return Target::HOST;
+        return PacketTarget::HOST;
     }
     if packet.kind == PacketKind::Error {
         count_error(frame, arrays, packet, row);
@@ -74,9 +78,9 @@ pub(super) fn from_backend(
     let is_closed =
         NatSession::get(arrays, row).is_none_or(|s| s.state().phase() == SessionPhase::Closed);
     if is_closed && !packet.tuple.is_tcp() {
-        return Target::refuse(Reason::UnknownFlow);
+        return PacketTarget::refuse(Reason::UnknownFlow);
     }
-    Target::session(Side::Backend, row)
+    PacketTarget::session(Side::Backend, row)
 }
 
 /// Counts an ICMP error against a session's backend, if it says that nothing gets there.

@@ -4,7 +4,7 @@
 use super::context::Context;
 use super::flow::PacketFlow;
 use super::nat_lookup;
-use super::target::Target;
+use super::target::PacketTarget;
 use crate::state::Arrays;
 use crate::state::backend::BackendRow;
 use crate::state::counters::{BackendCounter, Counter};
@@ -22,16 +22,18 @@ pub(super) fn run<F: Frame>(
     let id = target.backend;
     let target = match (PacketFlow::at(arrays, packet, *service, *key), BackendRow::get(arrays, id))
     {
-        (_, Some(backend)) if backend.hop().interface == 0 => Target::refuse(Reason::NoNextHop),
+        (_, Some(backend)) if backend.hop().interface == 0 => {
+            PacketTarget::refuse(Reason::NoNextHop)
+        }
         (_, Some(backend)) if backend.holds_new_flows(arrays.now()) => {
-            Target::refuse(Reason::Resizing)
+            PacketTarget::refuse(Reason::Resizing)
         }
         (Some(flow), Some(backend)) => match search.open(frame, arrays, &flow, backend, id) {
-            index::NONE => Target::refuse(Reason::NoSourcePort),
+            index::NONE => PacketTarget::refuse(Reason::NoSourcePort),
             row => {
                 Counter::Backend(id, BackendCounter::Flows).add_one(arrays);
                 nat_lookup::learn_way_back(frame, arrays, row);
-                Target::session(Side::Client, row)
+                PacketTarget::session(Side::Client, row)
             }
         },
         _ => return Some(Verdict::FAILED),

@@ -11,15 +11,15 @@ const INDEX_BITS: u32 = 30;
 /// This is not an enum with fields, because the compiler leaves a variant's unused bytes undefined,
 /// and old verifiers refuse a program that so much as masks them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Target {
-    pub way: Way,
+pub(super) struct PacketTarget {
+    pub kind: TargetKind,
     pub reason: Reason,
     pub backend: BackendId,
     pub row: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum TargetKind {
     Host,
     /// Direct return, to `backend`.
     Backend,
@@ -31,38 +31,43 @@ pub(super) enum Way {
     Refuse,
 }
 
-impl Target {
-    pub const HOST: Self =
-        Self { way: Way::Host, reason: Reason::NoBackend, backend: BackendId::NONE, row: 0 };
+impl PacketTarget {
+    pub const HOST: Self = Self {
+        kind: TargetKind::Host,
+        reason: Reason::NoBackend,
+        backend: BackendId::NONE,
+        row: 0,
+    };
 
     #[inline(always)]
     pub fn backend(backend: BackendId) -> Self {
-        Self { way: Way::Backend, backend, ..Self::HOST }
+        Self { kind: TargetKind::Backend, backend, ..Self::HOST }
     }
 
     #[inline(always)]
     pub fn new_session(backend: BackendId) -> Self {
-        Self { way: Way::NewSession, backend, ..Self::HOST }
+        Self { kind: TargetKind::NewSession, backend, ..Self::HOST }
     }
 
     #[inline(always)]
     pub fn session(from: Side, row: u32) -> Self {
-        let way = if from == Side::Client { Way::FromClient } else { Way::FromBackend };
-        Self { way, row, ..Self::HOST }
+        let kind =
+            if from == Side::Client { TargetKind::FromClient } else { TargetKind::FromBackend };
+        Self { kind, row, ..Self::HOST }
     }
 
     #[inline(always)]
     pub fn refuse(reason: Reason) -> Self {
-        Self { way: Way::Refuse, reason, ..Self::HOST }
+        Self { kind: TargetKind::Refuse, reason, ..Self::HOST }
     }
 
     /// The target in 32 bits, for a datagram's later fragments. Those of a refused one go to the host.
     #[inline(always)]
     pub fn pack(self) -> u32 {
-        match self.way {
-            Way::Backend => 1 << INDEX_BITS | u32::from(self.backend.0),
-            Way::FromClient => 2 << INDEX_BITS | self.row,
-            Way::FromBackend => 3 << INDEX_BITS | self.row,
+        match self.kind {
+            TargetKind::Backend => 1 << INDEX_BITS | u32::from(self.backend.0),
+            TargetKind::FromClient => 2 << INDEX_BITS | self.row,
+            TargetKind::FromBackend => 3 << INDEX_BITS | self.row,
             _ => 0,
         }
     }
@@ -81,8 +86,8 @@ impl Target {
     /// The service of the target's backend. Replies and later fragments name no service themselves.
     #[inline(always)]
     pub fn service(self, arrays: &impl Arrays) -> Option<ServiceRow<'_>> {
-        let id = match self.way {
-            Way::FromClient | Way::FromBackend => {
+        let id = match self.kind {
+            TargetKind::FromClient | TargetKind::FromBackend => {
                 NatSession::get(arrays, self.row)?.state().backend()
             }
             _ => self.backend,

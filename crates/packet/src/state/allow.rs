@@ -5,7 +5,7 @@
 
 use super::directory;
 use super::maps::Arrays;
-use super::service::{AllowList, Flags, ServiceRow};
+use super::service::{AllowEdges, Flags, ServiceRow};
 use crate::wire::Address;
 
 #[inline(always)]
@@ -15,7 +15,7 @@ pub(crate) fn allows(arrays: &impl Arrays, service: ServiceRow, client: &Address
 
 #[inline(never)]
 fn is_listed(arrays: &impl Arrays, service: ServiceRow, client: &Address) -> bool {
-    let Some(AllowList { start, edges }) =
+    let Some(AllowEdges { start, edges }) =
         directory::extras(arrays, service).map(ServiceRow::allow)
     else {
         return false;

@@ -21,7 +21,7 @@ use super::maps::{Arrays, Map};
 use super::service_address::ServiceAddress;
 use super::words::{Bits, HIGH, LOW, Row};
 use crate::access::Word;
-use crate::wire::{Address, Family, Hop, Mode};
+use crate::wire::{Address, BackendMode, Family, Hop};
 
 /// NAT's lowest source port.
 pub const FIRST_PORT: u16 = 1024;
@@ -62,7 +62,7 @@ pub struct BackendIdentity {
     pub address: Address,
     /// 0 keeps the port that the client asked for.
     pub port: u16,
-    pub mode: Mode,
+    pub mode: BackendMode,
 }
 
 /// Which flows a backend that takes no new ones may keep.
@@ -206,8 +206,8 @@ impl<'a> BackendRow<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn mode(self) -> Mode {
-        Mode::from_number(Self::MODE.of(self.0[Self::STATE].get()) as u8)
+    pub(crate) fn mode(self) -> BackendMode {
+        BackendMode::from_number(Self::MODE.of(self.0[Self::STATE].get()) as u8)
     }
 
     #[inline(always)]

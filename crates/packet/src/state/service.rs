@@ -45,13 +45,13 @@ pub struct ServiceSettings {
 /// where a flag of the service's own entry calls for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extras {
-    pub allow: AllowList,
+    pub allow: AllowEdges,
     pub earlier: Earlier,
 }
 
 /// Where a service's `allow` lies in the arena. The default allows nobody.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct AllowList {
+pub struct AllowEdges {
     /// The arena row of the edges, which take two words each.
     pub start: u32,
     pub edges: u32,
@@ -180,9 +180,9 @@ impl<'a> ServiceRow<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn allow(self) -> AllowList {
+    pub(crate) fn allow(self) -> AllowEdges {
         let word = self.0[Self::ALLOW].get();
-        AllowList { start: LOW.of(word) as u32, edges: HIGH.of(word) as u32 }
+        AllowEdges { start: LOW.of(word) as u32, edges: HIGH.of(word) as u32 }
     }
 
     #[inline(always)]
@@ -246,12 +246,7 @@ impl<'a> ServiceRow<'a> {
 
     /// The `n`th source address of `family`, going round, if the service lists any.
     #[inline(always)]
-    pub(crate) fn source<'t>(
-        self,
-        arrays: &'t impl Arrays,
-        family: Family,
-        n: u32,
-    ) -> Option<&'t Row<2>> {
+    pub(crate) fn source(self, arrays: &impl Arrays, family: Family, n: u32) -> Option<&Row<2>> {
         let start = LOW.of(self.0[Self::SOURCES].get()) as u32;
         if start == 0 {
             return None;

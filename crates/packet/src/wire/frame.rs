@@ -3,13 +3,13 @@
 use super::address::Family;
 use super::checksum::ChecksumChange;
 use super::header::{Field, Header};
-use super::mode::Mode;
+use super::mode::BackendMode;
 
 /// What new room in a frame is for. Offloads need to know.
 #[derive(Clone, Copy, Debug)]
 pub enum Room {
     Plain,
-    Tunnel(Mode, Family),
+    Tunnel(BackendMode, Family),
 }
 
 /// An Ethernet frame. The provided methods suit XDP, which has the frame's bytes and little else.

@@ -19,4 +19,4 @@ pub use checksum::ChecksumChange;
 pub use frame::{Frame, Room};
 pub use header::{gue, gue_chain};
 pub use link::{Hop, Macs};
-pub use mode::Mode;
+pub use mode::BackendMode;

@@ -5,7 +5,7 @@ use crate::wire::header::{gre, gue};
 
 /// How packets reach a backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Mode {
+pub enum BackendMode {
     L2 = 0,
     Ipip = 1,
     Gre = 2,
@@ -13,7 +13,7 @@ pub enum Mode {
     Nat = 4,
 }
 
-impl Mode {
+impl BackendMode {
     #[inline(always)]
     pub(crate) const fn from_number(number: u8) -> Self {
         match number {

@@ -3,13 +3,13 @@
 use super::address::{Address, Family, Protocol};
 use super::frame::Frame;
 use super::header::{Header, ethernet, gre, gue, udp};
-use super::mode::Mode;
+use super::mode::BackendMode;
 use super::parse::{Packet, PacketKind};
 use super::rewrite::IpHeader;
 
 /// The outer headers of one packet.
 pub(crate) struct Outer {
-    pub mode: Mode,
+    pub mode: BackendMode,
     pub family: Family,
     pub source: Address,
     pub destination: Address,
@@ -31,8 +31,8 @@ impl Outer {
             source,
             destination,
             protocol: match mode {
-                Mode::Gre => gre::PROTOCOL,
-                Mode::Gue => Protocol::Udp as u8,
+                BackendMode::Gre => gre::PROTOCOL,
+                BackendMode::Gue => Protocol::Udp as u8,
                 _ => inner.as_payload(),
             },
             length,
@@ -46,17 +46,17 @@ impl Outer {
         ip.write(frame, family)?;
 
         let at = ethernet::LEN + family.header_len();
-        if mode == Mode::Gre {
+        if mode == BackendMode::Gre {
             let header = frame.bytes::<{ gre::LEN }>(at)?;
             header.set(gre::FLAGS_AND_VERSION, 0);
             header.set(gre::TYPE, inner.ether_type());
-        } else if mode == Mode::Gue {
+        } else if mode == BackendMode::Gue {
             let header = frame.bytes::<{ gue::LEN }>(at)?;
             header.set(udp::PORTS, (0xc000 | entropy) << 16 | u32::from(gue::PORT));
             header.set(udp::LENGTH, length - family.header_len() as u16);
             // The inner packet has checksums of its own. RFC 6935 allows this over IPv6 too.
             header.set(udp::CHECKSUM, 0);
-            header.set(gue::EXTRA_WORDS, ((len - Mode::Gue.overhead(family)) / 4) as u8);
+            header.set(gue::EXTRA_WORDS, ((len - BackendMode::Gue.overhead(family)) / 4) as u8);
             header.set(gue::PROTOCOL, inner.as_payload());
             header.set(gue::FLAGS, 0);
         }

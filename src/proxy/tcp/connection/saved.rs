@@ -1,6 +1,6 @@
 //! Saves and restores a connection, for an upgrade.
 
-use super::{Connection, Stage};
+use super::{Connection, ConnectionStage};
 use crate::proxy::{
     flow::{ProxyFlow, SavedFlow},
     tcp::{
@@ -25,7 +25,7 @@ pub struct SavedConnection {
 
 #[derive(Serialize, Deserialize)]
 pub struct SavedState {
-    stage: Stage,
+    stage: ConnectionStage,
     due_in: Duration,
     tried: Vec<SocketAddr>,
     /// Upstream, then downstream.
@@ -64,7 +64,7 @@ impl Connection {
     ) -> io::Result<Self> {
         let mut socket = || sockets.next().ok_or(ErrorKind::UnexpectedEof);
         let mut connection = Self::accepted(flow, socket()?)?;
-        if !matches!(saved.stage, Stage::Accepted | Stage::AwaitingHeader) {
+        if !matches!(saved.stage, ConnectionStage::Accepted | ConnectionStage::AwaitingHeader) {
             connection.backend = Some(Peer::new(socket()?)?);
         }
         let streams = [&mut connection.upstream, &mut connection.downstream];

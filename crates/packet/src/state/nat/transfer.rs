@@ -25,11 +25,11 @@ pub struct NatFlow {
     /// The client has moved on to another flow. This one only holds its port.
     pub is_superseded: bool,
     pub way_back: Hop,
-    pub progress: Progress,
+    pub progress: FlowProgress,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
+pub enum FlowProgress {
     Tcp(TcpState),
     Udp { requests: u64, replies: u64 },
 }
@@ -63,7 +63,7 @@ pub fn export(arrays: &impl Arrays, row: u32) -> Option<NatFlow> {
         seconds_left: state.deadline().wrapping_sub(now).cast_signed(),
         is_superseded: index::by_client(arrays, &client, key(arrays, &client)) != row,
         way_back: session.way_back(),
-        progress: Progress::read(session, &client),
+        progress: FlowProgress::read(session, &client),
     })
 }
 
@@ -99,7 +99,7 @@ pub fn import(arrays: &impl Arrays, flow: &NatFlow, id: BackendId) -> Result<u32
     let mut nearby = (0..rows.min(FURTHEST_FROM_HOME)).map(|n| (home + n) % rows);
     let (row, session) = nearby.find_map(claim).ok_or(ImportError::Full)?;
     let client_key = key(arrays, &flow.client);
-    let hides_timestamps = matches!(flow.progress, Progress::Tcp(tcp) if tcp.hides_timestamps);
+    let hides_timestamps = matches!(flow.progress, FlowProgress::Tcp(tcp) if tcp.hides_timestamps);
     session.describe(&flow.client, &flow.reply, client_key, hides_timestamps);
     session.set_way_back(&flow.way_back);
     flow.progress.write(session);
@@ -120,14 +120,14 @@ pub fn forget(arrays: &impl Arrays, row: u32) {
 }
 
 fn merge(arrays: &impl Arrays, session: NatSession, flow: &NatFlow, deadline: u32) {
-    let progress = Progress::read(session, &flow.client).merged(flow.progress);
+    let progress = FlowProgress::read(session, &flow.client).merged(flow.progress);
     progress.write(session);
     if session.way_back().interface == 0 {
         session.set_way_back(&flow.way_back);
     }
     session.catch_up(arrays, flow.phase, deadline);
     // Each table may have seen half of a handshake, or of a close.
-    if let (Progress::Tcp(tcp), state) = (progress, session.state())
+    if let (FlowProgress::Tcp(tcp), state) = (progress, session.state())
         && tcp.least_phase() > state.phase()
     {
         session.enter(arrays, state, tcp.least_phase());
@@ -138,7 +138,7 @@ fn key(arrays: &impl Arrays, tuple: &Tuple) -> u64 {
     tuple.key(arrays.root().map_or(0, Root::secret), tuple.source.family())
 }
 
-impl Progress {
+impl FlowProgress {
     fn read(session: NatSession, client: &Tuple) -> Self {
         let count = |side| session.progress(side).get();
         match client.is_tcp() {
