@@ -413,12 +413,15 @@ impl Daemon {
     fn take_over(&mut self, predecessor: &Predecessor, control: Control) -> anyhow::Result<()> {
         let proxy = self.handle.planes.proxy.clone();
         proxy.take_listeners(&predecessor.channel)?;
+        self.handle.planes.packet_path.set_on_trial(true);
         self.adopt(control)?;
         predecessor.ask_for_flows()?;
         proxy.take_flows(&predecessor.channel)?;
         predecessor.await_go()?;
         proxy.thaw();
-        // When it is given the snapshot again, the proxy adds listeners for any new threads.
+        self.handle.planes.packet_path.set_on_trial(false);
+        // When they are given the snapshot again, the proxy adds listeners for any new threads, and
+        // the packet path resizes its tables.
         self.advance(LifecycleEvent::PlanesResumed);
         self.view.info(format!("upgraded to maglev {}", env!("CARGO_PKG_VERSION")));
         Ok(())

@@ -50,9 +50,9 @@ const REPEAT_AFTER: Duration = Duration::from_secs(2);
 
 /// Keeps the announced addresses on the host, and the neighbours informed.
 #[derive(Default)]
-pub struct Announcer(HashMap<IpAddr, Told>);
+pub struct Announcer(HashMap<IpAddr, AnnouncementState>);
 
-struct Told {
+struct AnnouncementState {
     /// The interface, its Ethernet address and how often its carrier had changed.
     link: (u32, Option<[u8; 6]>, u32),
     times: u8,
@@ -100,9 +100,9 @@ impl Announcer {
     /// Tells the neighbours, if they may not know yet.
     fn tell(&mut self, interface: &Interface, address: IpAddr) {
         let link = (interface.index, interface.mac, interface.carrier_changes);
-        let told = self.0.entry(address).or_insert(Told { link, times: 0, at: None });
+        let told = self.0.entry(address).or_insert(AnnouncementState { link, times: 0, at: None });
         if told.link != link || !interface.is_running {
-            *told = Told { link, times: 0, at: None };
+            *told = AnnouncementState { link, times: 0, at: None };
         }
         let is_due = told.times < REPEATS && told.at.is_none_or(|at| at.elapsed() >= REPEAT_AFTER);
         if !is_due || !interface.is_running {

@@ -89,7 +89,7 @@ fn messages(mut datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// What has changed on the host, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum News {
+pub enum HostChange {
     None,
     Neighbours,
     /// Interfaces, addresses or routes.
@@ -123,28 +123,28 @@ impl Monitor {
 
     /// Returns once something other than a neighbour has changed.
     pub fn wait_for_change(&self) -> io::Result<()> {
-        while self.drain() != News::Anything {
+        while self.drain() != HostChange::Anything {
             rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(self, PollFlags::IN)], None))?;
         }
         Ok(())
     }
 
     /// Reads all that has come.
-    pub fn drain(&self) -> News {
-        let (mut news, mut datagram) = (News::None, Vec::with_capacity(DATAGRAM));
+    pub fn drain(&self) -> HostChange {
+        let (mut news, mut datagram) = (HostChange::None, Vec::with_capacity(DATAGRAM));
         loop {
             datagram.clear();
             let kind = match self.0.recv(&mut datagram, 0) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return news,
                 // The queue overflowed, so anything may have been missed.
-                Err(_) => return News::Anything,
+                Err(_) => return HostChange::Anything,
                 Ok(_) => NetlinkBuffer::new_checked(&datagram).map(|m| m.message_type()),
             };
             news = news.max(match kind {
                 Ok(libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH | libc::RTM_GETNEIGH) => {
-                    News::Neighbours
+                    HostChange::Neighbours
                 }
-                _ => News::Anything,
+                _ => HostChange::Anything,
             });
         }
     }

@@ -20,12 +20,12 @@ pub struct Neighbour {
 
 /// What a route is looked up by. The source matters to rules such as `ip rule add from ADDRESS`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Way {
+pub struct RouteQuery {
     pub to: IpAddr,
     pub from: Option<IpAddr>,
 }
 
-impl Way {
+impl RouteQuery {
     /// One way for each of `sources` that the host could send from to `to`, or else one with no
     /// source. The kernel cannot look up a route from an address that the host does not hold.
     pub fn all(interfaces: &Interfaces, sources: &[IpAddr], to: IpAddr) -> Vec<Self> {
@@ -70,8 +70,12 @@ impl fmt::Display for NoRoute {
 
 impl Route {
     /// Asks the kernel how it would send that way. Nothing is sent.
-    pub fn of(netlink: &Netlink, interfaces: &Interfaces, way: Way) -> Result<Self, NoRoute> {
-        let Way { to: destination, from } = way;
+    pub fn of(
+        netlink: &Netlink,
+        interfaces: &Interfaces,
+        way: RouteQuery,
+    ) -> Result<Self, NoRoute> {
+        let RouteQuery { to: destination, from } = way;
         let mut question = RouteMessage::default();
         question.header.address_family = family(destination);
         question.header.destination_prefix_length = if destination.is_ipv4() { 32 } else { 128 };

@@ -6,7 +6,7 @@ use crate::{
     host::{
         Interfaces,
         hooks::Place,
-        netlink::{Monitor, Netlink, News},
+        netlink::{HostChange, Monitor, Netlink},
     },
 };
 use anyhow::Context;
@@ -96,7 +96,7 @@ impl Agent {
 
     /// Whether [`Self::follow_host`] has work.
     pub fn has_news(&self) -> bool {
-        self.monitor.drain() == News::Anything
+        self.monitor.drain() == HostChange::Anything
     }
 
     /// Catches up with the addresses on `lo`, and with interfaces and filters that have changed.

@@ -5,7 +5,7 @@ use crate::{
     host::{
         Interfaces,
         netlink::Netlink,
-        routes::{Route, Way},
+        routes::{Route, RouteQuery},
     },
 };
 use maglev_packet::wire::gue;
@@ -22,7 +22,7 @@ pub fn backend_setup(config: &Config) -> anyhow::Result<String> {
         let backends: BTreeSet<_> = service.pool.listed_hosts().collect();
         let routed = backends
             .iter()
-            .filter_map(|&to| Route::of(&netlink, &interfaces, Way { to, from: None }).ok());
+            .filter_map(|&to| Route::of(&netlink, &interfaces, RouteQuery { to, from: None }).ok());
         let mut senders: BTreeSet<_> = routed.map(|route| route.source).collect();
         senders.extend(service.forwarding.source_addresses());
         let peers = config.fleet.peers.iter().filter(|_| service.mode().is_direct_return());

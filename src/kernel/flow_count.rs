@@ -16,7 +16,7 @@ use maglev_packet::{
     },
 };
 use std::sync::{
-    Arc,
+    Arc, Mutex,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
@@ -31,7 +31,8 @@ pub struct FlowCount {
     pub began: u32,
     /// By id: its entries, and those of them that are open flows.
     counts: Vec<(u32, u32)>,
-    /// For a count that is kept for later: how many flows each backend had ever begun.
+    /// For a count that is kept for later: how many flows each backend had ever begun at the count
+    /// before. A flow that began since then may have got its entry after this count.
     begun: Vec<u64>,
 }
 
@@ -132,11 +133,18 @@ pub struct FlowCounter {
     /// Every row in use is marked. Another release's programs may have added flows without marks.
     is_marked: AtomicBool,
     latest: ArcSwapOption<FlowCount>,
+    /// How many flows each backend had ever begun when `latest` was made.
+    begun: Mutex<Option<Vec<u64>>>,
 }
 
 impl FlowCounter {
     pub fn new(maps: Arc<Maps>, is_marked: bool) -> Self {
-        Self { maps, is_marked: is_marked.into(), latest: ArcSwapOption::empty() }
+        Self {
+            maps,
+            is_marked: is_marked.into(),
+            latest: ArcSwapOption::empty(),
+            begun: Mutex::default(),
+        }
     }
 
     pub fn maps(&self) -> &Maps {
@@ -165,12 +173,17 @@ impl FlowCounter {
     pub fn refresh(&self) {
         let maps = &*self.maps;
         let rows: u64 = TABLES.iter().map(|&table| in_use::marked_rows(maps, table)).sum();
-        self.latest.store((rows > FEW_ROWS).then(|| {
-            let ids = (0..BackendId::COUNT as u16).map(BackendId);
-            let begun =
-                ids.map(|id| maps.backend(id).identity().map_or(0, |_| begun(maps, id))).collect();
-            FlowCount { begun, ..FlowCount::of_marked_rows(maps) }.into()
-        }));
+        let ids = (0..BackendId::COUNT as u16).map(BackendId);
+        let begun_by = |id| maps.backend(id).identity().map_or(0, |_| begun(maps, id));
+        let now: Option<Vec<_>> = (rows > FEW_ROWS).then(|| ids.map(begun_by).collect());
+        let before = std::mem::replace(
+            &mut *self.begun.lock().expect("no panic under this lock"),
+            now.clone(),
+        );
+        let count = |now| {
+            FlowCount { begun: before.unwrap_or(now), ..FlowCount::of_marked_rows(maps) }.into()
+        };
+        self.latest.store(now.map(count));
     }
 }
 
@@ -178,4 +191,70 @@ impl FlowCounter {
 pub fn sessions(maps: &Maps, now: u32) -> impl Iterator<Item = (NatSession<'_>, SessionState)> {
     let rows = maps.words(Map::Sessions).as_chunks().0.iter().map(NatSession);
     rows.map(|session| (session, session.state())).filter(move |(_, state)| state.left(now) > 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::{Capacity, TableSizes};
+    use maglev_packet::{
+        state::{
+            ServiceAddress,
+            backend::BackendIdentity,
+            nat::{self, FlowProgress, NatFlow},
+        },
+        wire::{Address, BackendMode, Tuple},
+    };
+
+    /// Opens a flow on the backend with this id, as a packet would.
+    fn open(maps: &Maps, id: BackendId, port: u16) {
+        let address = |low| Address { high: 1, low };
+        let service = ServiceAddress { address: address(1), port: 53, protocol: 17 };
+        let backend = BackendIdentity {
+            service,
+            address: address(id.0.into()),
+            port: 53,
+            mode: BackendMode::Nat,
+        };
+        maps.backend(id).assign(&backend);
+        let client = Tuple {
+            source: backend.address,
+            destination: service.address,
+            source_port: port,
+            destination_port: 53,
+            protocol: 17,
+        };
+        let flow = NatFlow {
+            backend,
+            client,
+            reply: Tuple { source_port: 53, destination_port: port, ..client },
+            phase: SessionPhase::Established,
+            seconds_left: 60,
+            is_superseded: false,
+            way_back: Default::default(),
+            progress: FlowProgress::Udp { requests: 1, replies: 1 },
+        };
+        nat::import(maps, &flow, id).unwrap();
+        maps.row::<5>(Map::Counters, id.0.into()).unwrap()[BackendCounter::Flows as usize]
+            .fetch_add(1, Relaxed);
+    }
+
+    #[test]
+    fn many_flows_are_counted_ahead_and_a_backend_with_a_new_one_does_not_look_idle() {
+        let capacity =
+            Capacity { arena_rows: 1, tables: TableSizes::new(1 << 17, false, true), cpus: 1 };
+        let maps = Arc::new(Maps::in_memory(&capacity, || 1000));
+        let counter = FlowCounter::new(maps.clone(), true);
+        let [busy, quiet] = [40, 41].map(BackendId);
+        let live = |id| counter.current().live(&maps, id);
+        counter.refresh();
+        open(&maps, busy, 0);
+        assert_eq!(live(busy), 1, "few flows are counted for each request");
+        (1..20_000).for_each(|port| open(&maps, busy, port));
+        counter.refresh();
+        [busy, quiet].into_iter().for_each(|id| open(&maps, id, 20_000));
+        assert_eq!((live(busy), live(quiet)), (20_000, 1));
+        counter.refresh();
+        assert_eq!((live(busy), live(quiet)), (20_001, 1));
+    }
 }

@@ -9,7 +9,7 @@ use crate::{
     host::{
         Interfaces,
         netlink::Netlink,
-        routes::{self, Neighbour, NoRoute, Route, Way},
+        routes::{self, Neighbour, NoRoute, Route, RouteQuery},
     },
     snapshot::Snapshot,
 };
@@ -31,10 +31,10 @@ pub type Surveyed = (IpAddr, Result<Route, NoRoute>);
 
 #[derive(Default)]
 pub struct Hops {
-    ways: HashMap<BackendId, Way>,
-    routes: HashMap<Way, Result<Route, NoRoute>>,
+    ways: HashMap<BackendId, RouteQuery>,
+    routes: HashMap<RouteQuery, Result<Route, NoRoute>>,
     /// The routes of a coming change's new backends, kept from its check until it is made.
-    candidates: HashMap<Way, Result<Route, NoRoute>>,
+    candidates: HashMap<RouteQuery, Result<Route, NoRoute>>,
     /// The last Ethernet address of each next hop. It stays when the host forgets it, since a
     /// missed answer must not cut flows off.
     macs: HashMap<Neighbour, [u8; 6]>,
@@ -62,7 +62,7 @@ impl Hops {
             configs.map(|c| (ids::listener(c), c.forwarding.source_addresses())).collect();
         for (id, known) in backend_ids.backends() {
             let sources = sources.get(&known.identity.service).copied().unwrap_or_default();
-            let way = Way::all(interfaces, sources, known.address().ip())[0];
+            let way = RouteQuery::all(interfaces, sources, known.address().ip())[0];
             self.ways.insert(id, way);
             self.routes.entry(way).or_insert_with(|| {
                 let known = old.remove(&way);
@@ -92,13 +92,13 @@ impl Hops {
         interfaces: &Interfaces,
         service: &config::ServiceConfig,
     ) -> Vec<Surveyed> {
-        let route = |way: Way| {
+        let route = |way: RouteQuery| {
             let ask = || Route::of(netlink, interfaces, way);
             let known = self.routes.get(&way);
             let route = known.unwrap_or_else(|| self.candidates.entry(way).or_insert_with(ask));
             (way.to, route.clone())
         };
-        let ways = |to| Way::all(interfaces, service.forwarding.source_addresses(), to);
+        let ways = |to| RouteQuery::all(interfaces, service.forwarding.source_addresses(), to);
         service.pool.listed_hosts().flat_map(ways).map(route).collect()
     }
 

@@ -65,6 +65,7 @@ pub struct PacketPath {
     last_reader: Mutex<Option<TrafficReader>>,
     /// Whether a snapshot has been prepared. Only the first can find what another run left.
     has_begun: AtomicBool,
+    is_on_trial: AtomicBool,
 }
 
 struct Shared {
@@ -92,7 +93,13 @@ impl PacketPath {
             waker: Mutex::new(None),
             last_reader: Mutex::new(None),
             has_begun: false.into(),
+            is_on_trial: false.into(),
         }
+    }
+
+    /// While an upgrade can still fail, the maps must stay as the old process can read them.
+    pub fn set_on_trial(&self, is_on_trial: bool) {
+        self.is_on_trial.store(is_on_trial, Relaxed);
     }
 
     /// Whether a service has flows here.
@@ -208,7 +215,14 @@ impl DataPlane for PacketPath {
         let next = next.clone();
         Ok(Box::new(move || {
             let outcome = match running.take().or(fresh) {
-                Some(engine) if is_needed => running.insert(engine).apply(&next).and(self.wake()),
+                Some(engine) if is_needed => {
+                    let engine = running.insert(engine);
+                    let applied = engine.apply(&next);
+                    if applied.is_ok() && !self.is_on_trial.load(Relaxed) {
+                        engine.resize_tables();
+                    }
+                    applied.and(self.wake())
+                }
                 // No config is empty, so this undoes a start that failed.
                 Some(engine) if next.services.is_empty() => engine.stop(),
                 engine => engine.map_or(Ok(()), Engine::retire),

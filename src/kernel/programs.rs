@@ -13,7 +13,7 @@ use aya::{
 };
 use maglev_packet::{
     stages::Stage,
-    state::{Map, clock::jiffy_scale},
+    state::{Map, clock::jiffy_scale, nat},
 };
 use rustix::{
     thread::{CapabilitySet, capabilities},
@@ -60,6 +60,10 @@ impl Programs {
             [Map::Arena, Map::Counters, Map::ServiceDrops].into_iter().filter(|&map| !is_kept(map))
         {
             maps::fill(maps.words(map), maps::read(pinned.words(map)));
+        }
+        // A daemon that is killed while it pins new tables may leave sessions without their index.
+        if is_kept(Map::Sessions) && !is_kept(Map::SessionIndex) {
+            nat::rebuild_index(&maps.at_this_second());
         }
         if pinned.rows(Map::Arena) == 0 {
             let mut secret = [0; 8];

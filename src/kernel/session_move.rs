@@ -9,11 +9,11 @@
 //! swap, no packet is reset as unknown, and no source port is given out twice.
 
 use super::Maps;
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use maglev_packet::state::{
     Arrays, Map,
     backend::{BackendId, BackendIdentity},
-    nat::{self, NatSession},
+    nat::{self, ImportError, NatSession},
 };
 use std::{
     collections::HashMap,
@@ -24,6 +24,8 @@ use xxhash_rust::xxh64::xxh64;
 /// If the daemon dies during a move, new flows open again after about this many seconds.
 const HOLD: u32 = 3;
 
+const WOULD_NOT_FIT: &str = "NAT's flows, with those that have just ended, would not fit";
+
 pub struct SessionMove {
     from: Arc<Maps>,
     to: Arc<Maps>,
@@ -33,17 +35,17 @@ pub struct SessionMove {
 }
 
 impl SessionMove {
-    /// The two sets of arrays must share their backends.
-    pub fn begin(from: Arc<Maps>, to: Arc<Maps>) -> Self {
+    /// The two sets of arrays must share their backends. Fails if the flows would not fit.
+    pub fn begin(from: Arc<Maps>, to: Arc<Maps>) -> anyhow::Result<Self> {
         let ids = (0..BackendId::COUNT as u16).map(BackendId);
         let ids = ids.filter_map(|id| Some((to.backend(id).identity()?, id))).collect();
         let (copied, began) = (vec![(0, None); from.rows(Map::Sessions) as usize], from.now());
         let mut moving = Self { from, to, ids, copied };
         // Flows open and close during this copy, so some may clash. The next copy takes them.
-        moving.import(&moving.changed_rows());
+        moving.import(&moving.changed_rows())?;
         let now = moving.from.now();
         moving.hold_new_flows_until(now + HOLD + 2 * (now - began));
-        moving
+        Ok(moving)
     }
 
     /// Fails if the new table has no room for every flow. The old one is then still whole.
@@ -51,14 +53,14 @@ impl SessionMove {
         let changed = self.changed_rows();
         let stale = changed.iter().filter_map(|&(row, _)| self.copied[row as usize].1.take());
         stale.for_each(|row| nat::forget(&*self.to, row));
-        let failed = self.import(&changed);
-        ensure!(failed == 0, "{failed} of its flows would not fit");
+        let clashes = self.import(&changed)?;
+        ensure!(clashes == 0, WOULD_NOT_FIT);
         Ok(())
     }
 
     pub fn finish(mut self) {
-        if let failed @ 1.. = self.import(&self.changed_rows()) {
-            tracing::warn!("{failed} NAT flows were lost in the move to a new table");
+        if !self.import(&self.changed_rows()).is_ok_and(|clashes| clashes == 0) {
+            tracing::warn!("some NAT flows were lost in the move to a new table");
         }
     }
 
@@ -75,21 +77,23 @@ impl SessionMove {
         (0..).zip(digests).filter(|&(row, digest)| self.copied[row as usize].0 != digest).collect()
     }
 
-    /// Returns how many of the flows in `rows` could not be imported.
-    fn import(&mut self, rows: &[(u32, u64)]) -> usize {
-        let (from, to, mut failed) = (self.from.at_this_second(), self.to.at_this_second(), 0);
+    /// Returns how many of the flows in `rows` clashed with another. It stops if the table is full.
+    fn import(&mut self, rows: &[(u32, u64)]) -> anyhow::Result<usize> {
+        let (from, to, mut clashes) = (self.from.at_this_second(), self.to.at_this_second(), 0);
         for &(row, digest) in rows {
             let flow = nat::export(&from, row);
             let flow = flow.and_then(|flow| Some((flow, *self.ids.get(&flow.backend)?)));
-            match flow.map(|(flow, id)| nat::import(&to, &flow, id)).transpose() {
-                Ok(new_row) => self.copied[row as usize] = (digest, new_row),
-                Err(_) => {
-                    self.copied[row as usize] = (0, None);
-                    failed += 1;
-                }
-            }
+            self.copied[row as usize] =
+                match flow.map(|(flow, id)| nat::import(&to, &flow, id)).transpose() {
+                    Ok(new_row) => (digest, new_row),
+                    Err(ImportError::Full) => bail!(WOULD_NOT_FIT),
+                    Err(ImportError::Clash) => {
+                        clashes += 1;
+                        (0, None)
+                    }
+                };
         }
-        failed
+        Ok(clashes)
     }
 
     fn hold_new_flows_until(&self, second: u32) {

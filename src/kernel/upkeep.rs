@@ -2,7 +2,7 @@
 
 use super::{Shared, flow_count::FlowCount, sessions};
 use crate::{
-    host::netlink::{Monitor, News},
+    host::netlink::{HostChange, Monitor},
     plane::Fault,
 };
 use maglev_packet::state::{Map, recent};
@@ -41,15 +41,15 @@ pub fn run(shared: &Weak<Shared>, monitor: &Monitor, waker: &UnixDatagram) {
             next_tick = start + TICK;
             // The kernel removes some routes without reporting it.
             if std::mem::take(&mut missed) || next_tidy <= start {
-                news = News::Anything;
+                news = HostChange::Anything;
             }
             shared.with_engine(|e| e.errors.report(&e.programs.maps, &e.store, &shared.feedback));
         }
         end_connections(&shared);
-        // News of neighbours alone makes a short pass, so a tick needs one of its own.
+        // HostChange of neighbours alone makes a short pass, so a tick needs one of its own.
         let passes = [
-            (news != News::None).then_some(news),
-            (is_tick && news != News::Anything).then_some(News::None),
+            (news != HostChange::None).then_some(news),
+            (is_tick && news != HostChange::Anything).then_some(HostChange::None),
         ];
         let repaired = passes.into_iter().flatten().try_for_each(|news| {
             shared.with_engine(|engine| engine.repair(news)).unwrap_or(Ok(()))
@@ -60,14 +60,12 @@ pub fn run(shared: &Weak<Shared>, monitor: &Monitor, waker: &UnixDatagram) {
             shared.with_engine(|engine| engine.faults.retain(|known| *known != fault));
             shared.with_engine(|engine| engine.faults.push(fault));
         }
-        if news != News::None {
+        if news != HostChange::None {
             // A host with a busy routing table must not keep the lock from changes.
             std::thread::sleep(start.elapsed().clamp(REST, TICK));
         }
         if next_count <= start {
-            let began = Instant::now();
-            count_flows(&shared);
-            next_count = began + began.elapsed() * COUNT_PAUSE;
+            next_count = start + count_flows(&shared) * COUNT_PAUSE;
         }
         if next_tidy <= start {
             next_tidy = start + TIDY;
@@ -85,14 +83,17 @@ fn end_connections(shared: &Shared) {
     due.flatten().inspect(|maps| sessions::end_evicted(maps));
 }
 
-fn count_flows(shared: &Shared) {
+/// Returns how long the count took.
+fn count_flows(shared: &Shared) -> Duration {
     let parts = shared.with_engine(|e| (e.flow_counter.clone(), e.programs.barrier.clone()));
-    let Some((counter, barrier)) = parts else { return };
+    let Some((counter, barrier)) = parts else { return Duration::ZERO };
     // The programs that were replaced may still be adding flows.
     if !counter.is_marked() && barrier.wait().is_ok() {
         counter.mark_all();
     }
+    let start = Instant::now();
     counter.refresh();
+    start.elapsed()
 }
 
 /// Frees retired tables once no packet can be reading them. The wait is outside the lock.

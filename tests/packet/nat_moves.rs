@@ -14,7 +14,7 @@ use std::{collections::BTreeSet, sync::Arc};
 /// Moves the flows, and calls `between` after the first copy, the second copy and the swap.
 fn resize(bench: &mut Bench, rows: u32, mut between: impl FnMut(&mut Bench, usize)) {
     let new = Arc::new(bench.path.maps.with_nat_table_in_memory(rows));
-    let mut moving = SessionMove::begin(bench.path.maps.clone(), new.clone());
+    let mut moving = SessionMove::begin(bench.path.maps.clone(), new.clone()).unwrap();
     between(bench, 0);
     moving.copy_again().unwrap();
     between(bench, 1);
@@ -101,15 +101,30 @@ fn new_flows_wait_during_a_move_and_not_after_it_fails_or_its_daemon_dies() {
     resize(&mut bench, 4096, |bench, _| assert_eq!(bench.send(&syn_from(0)), Fate::Dropped));
     assert_eq!(bench.drops("resizing"), 3);
     let all: Vec<_> = (0..1100).map(|n| Connection::open(&mut bench, stranger(n), 0)).collect();
-    let begin = |bench: &Bench| {
+    let begin = |bench: &Bench, rows| {
         let maps = &bench.path.maps;
-        SessionMove::begin(maps.clone(), maps.with_nat_table_in_memory(1024).into())
+        SessionMove::begin(maps.clone(), maps.with_nat_table_in_memory(rows).into())
     };
-    assert!(begin(&bench).copy_again().unwrap_err().to_string().contains("would not fit"));
+    assert!(begin(&bench, 1024).is_err_and(|error| error.to_string().contains("would not fit")));
     Connection::open(&mut bench, stranger(2000), 0);
-    std::mem::forget(begin(&bench));
+    std::mem::forget(begin(&bench, 2048).unwrap());
     bench.wait(3);
     Connection::open(&mut bench, stranger(2001), 0);
+    all.iter().for_each(|flow| flow.works(&mut bench));
+}
+
+#[test]
+fn flows_that_change_and_open_during_the_first_copy_still_fit() {
+    let mut bench = bench(Place::Native, "");
+    let mut all: Vec<_> = (0..600).map(|n| Connection::open(&mut bench, stranger(n), 0)).collect();
+    resize(&mut bench, 1024, |bench, step| {
+        if step == 0 {
+            // Once the hold has lapsed, this looks like traffic that the first copy has missed.
+            bench.wait(40);
+            all.iter().for_each(|flow| flow.works(bench));
+            all.extend((600..800).map(|n| Connection::open(bench, stranger(n), 0)));
+        }
+    });
     all.iter().for_each(|flow| flow.works(&mut bench));
 }
 
@@ -149,7 +164,9 @@ fn flows_changes_under_live_traffic(forward: &'static str, hook: &'static str) {
         } else {
             balancer.ask(&[way]);
         }
-        assert_eq!(balancer.status()["flow_table"]["capacity"], flows, "{way}");
+        wait_until("the size is in effect", || {
+            balancer.status()["flow_table"]["capacity"] == flows
+        });
         assert_eq!(sources(&balancer), before, "{way}");
     }
     load.finish().assert_clean();

@@ -57,9 +57,10 @@ fn a_start_makes_missing_maps_and_refuses_flows_that_it_cannot_read(
     );
     assert!(pin("MAGLEV_SYNS").exists(), "the old process needs it if an upgrade fails");
 
-    // As a later release leaves them, once its programs are gone.
+    // As a later release leaves them, once its programs are gone. NAT's index is lost too.
     balancer.kill();
     site.host().sh("tc filter delete dev eth0 ingress");
+    fs::remove_file(pin("MAGLEV_INDEX")).unwrap();
     fs::rename(pin("MAGLEV_SESSIONS"), pin("MAGLEV9_SESSIONS")).unwrap();
     let mut refused =
         Balancer::spawn(site.host(), MAGLEV, &site.config(&site.service(V4, [1], "")));

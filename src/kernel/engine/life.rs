@@ -66,6 +66,7 @@ impl Engine {
             faults: Vec::new(),
             errors: sessions::IcmpErrors::adopt(&programs.maps, &store),
             flow_counter: FlowCounter::new(programs.maps.clone(), false).into(),
+            sized_for: Default::default(),
             hops: Default::default(),
             announcer: Announcer::default(),
             compared_with: None,

@@ -49,6 +49,8 @@ pub struct Engine {
     config: config::PacketSettings,
     steering: Arc<Steering>,
     capacity: Capacity,
+    /// The config for which the tables were last resized, or found not to need it.
+    sized_for: std::sync::Weak<config::Config>,
     pins: Pins,
     netlink: Netlink,
     interfaces: Interfaces,
@@ -171,7 +173,6 @@ impl Engine {
             bail!("{}", fault.text);
         }
         self.store.publish(&self.programs.maps, staged);
-        let has_new_config = !Arc::ptr_eq(&self.snapshot.config, &next.config);
         (self.snapshot, self.addresses, self.is_inherited) = (next.clone(), addresses, false);
         if is_first {
             self.claim(&next.config);
@@ -182,11 +183,6 @@ impl Engine {
         if !is_compared {
             faults.extend(self.keep_addresses(&wanted));
             self.settle(wanted, faults);
-        }
-        if has_new_config && let Err(error) = self.resize_tables() {
-            tracing::warn!(
-                "`flows` is not in effect yet, and the next reload tries again: {error:#}"
-            );
         }
         Ok(())
     }

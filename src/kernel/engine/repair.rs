@@ -5,7 +5,7 @@
 
 use super::{Engine, HostNeeds};
 use crate::{
-    host::{self, Interfaces, netlink::News},
+    host::{self, Interfaces, netlink::HostChange},
     kernel::{attach::HostView, programs},
     plane::Fault,
 };
@@ -13,13 +13,13 @@ use maglev_packet::state::Arrays;
 
 impl Engine {
     /// One pass. Routes are looked up again only if `news` says that they may have changed.
-    pub fn repair(&mut self, news: News) -> anyhow::Result<()> {
-        if news == News::Neighbours {
+    pub fn repair(&mut self, news: HostChange) -> anyhow::Result<()> {
+        if news == HostChange::Neighbours {
             return self.follow_neighbours();
         }
         let snapshot = self.snapshot.clone();
         self.interfaces = Interfaces::read(&self.netlink)?;
-        if news == News::Anything {
+        if news == HostChange::Anything {
             self.hops.route(
                 &self.netlink,
                 &self.interfaces,

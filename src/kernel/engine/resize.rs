@@ -6,41 +6,45 @@ use crate::kernel::{
     flow_count::FlowCount,
     programs::{PROBE, TC, XDP},
 };
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use maglev_packet::wire::BackendMode;
+use std::sync::{Arc, Weak};
+
+const DIRECT_IS_IN_USE: &str = "direct return has open flows, which cannot be moved";
 
 impl Engine {
-    /// A table whose flows cannot be moved keeps its size, and that is an error.
-    pub(super) fn resize_tables(&mut self) -> anyhow::Result<()> {
-        let (flows, has) = (self.snapshot.config.packet.flows, self.capacity.tables);
-        let wanted = TableSizes::new(flows, has.flows > 0, has.sessions > 0);
-        if wanted == has {
-            return Ok(());
+    /// Tries once for each config that is read. A table whose flows cannot be moved keeps its size.
+    pub fn resize_tables(&mut self) {
+        let config = Arc::downgrade(&self.snapshot.config);
+        if !Weak::ptr_eq(&std::mem::replace(&mut self.sized_for, config), &self.sized_for)
+            && let Err(error) = self.try_to_resize()
+        {
+            tracing::warn!(
+                "`flows` is not in effect yet, and the next reload tries again: {error:#}"
+            );
         }
-        let count = FlowCount::of_all_rows(self.maps());
-        let [direct, nat] = [false, true].map(|is_nat| {
-            let backends = self.store.backend_ids.backends();
-            let of_mode =
-                backends.filter(|(_, known)| (known.identity.mode == BackendMode::Nat) == is_nat);
-            of_mode.map(|(id, _)| count.live(self.maps(), id)).sum::<u64>()
-        });
-        let tables = TableSizes {
-            // Direct return's entries hold too little of their hash to be placed in another table.
-            flows: if direct == 0 { wanted.flows } else { has.flows },
-            sessions: if nat <= flows.into() { wanted.sessions } else { has.sessions },
-        };
+    }
+
+    fn try_to_resize(&mut self) -> anyhow::Result<()> {
+        let has = self.capacity.tables;
+        let wanted =
+            TableSizes::new(self.snapshot.config.packet.flows, has.flows > 0, has.sessions > 0);
+        let is_stuck = wanted.flows != has.flows && self.has_direct_flows();
+        let tables = if is_stuck { TableSizes { flows: has.flows, ..wanted } } else { wanted };
         if tables != has {
             self.replace_tables(Capacity { tables, ..self.capacity })?;
         }
-        ensure!(
-            tables.sessions == wanted.sessions,
-            "NAT has {nat} open flows, which would not fit"
-        );
-        ensure!(
-            tables.flows == wanted.flows,
-            "direct return has {direct} open flows, which cannot be moved"
-        );
+        ensure!(!is_stuck, DIRECT_IS_IN_USE);
         Ok(())
+    }
+
+    /// Direct return's entries hold too little of their flow's hash to be placed in another table.
+    fn has_direct_flows(&self) -> bool {
+        let (count, mut backends) =
+            (FlowCount::of_all_rows(self.maps()), self.store.backend_ids.backends());
+        backends.any(|(id, known)| {
+            known.identity.mode != BackendMode::Nat && count.live(self.maps(), id) > 0
+        })
     }
 
     fn replace_tables(&mut self, capacity: Capacity) -> anyhow::Result<()> {
@@ -51,11 +55,17 @@ impl Engine {
         }
         let barrier = programs.barrier.clone();
         let mut moving = (capacity.tables.sessions != self.capacity.tables.sessions)
-            .then(|| SessionMove::begin(self.maps().clone(), programs.maps.clone()));
+            .then(|| SessionMove::begin(self.maps().clone(), programs.maps.clone()))
+            .transpose()?;
         if let Some(moving) = &mut moving {
             barrier.wait()?;
-            moving.copy_again().context("NAT keeps its table")?;
+            moving.copy_again()?;
         }
+        // A flow may have begun since the first look.
+        ensure!(
+            capacity.tables.flows == self.capacity.tables.flows || !self.has_direct_flows(),
+            DIRECT_IS_IN_USE
+        );
         // Freeing the old programs and their tables is slow too, so that comes last.
         let _old = self.switch_to(programs, capacity);
         let wanted = self.wanted(&self.snapshot);

@@ -51,7 +51,7 @@ pub fn read(maps: &Maps) -> impl Iterator<Item = (ServiceAddress, Layout)> {
     })
 }
 
-/// Has packets leave all but open flows to the host, until the next directory is published.
+/// Marks every service as stopped. Open flows are still forwarded, and other packets go to the host.
 pub fn stop(maps: &Maps) {
     Directory::published(maps.root_row())
         .entries(maps)

@@ -184,7 +184,7 @@ impl BackendIds {
     }
 
     /// Whether any backend has been sent a packet that `listener` would take.
-    pub fn has_carried_part_of(&self, maps: &Maps, listener: &ServiceAddress) -> bool {
+    pub fn has_forwarded_traffic_for(&self, maps: &Maps, listener: &ServiceAddress) -> bool {
         let mut others = self.ids.keys().filter(|other| overlap(other, listener));
         others.any(|other| {
             let ids = self.of(other).map(|(id, _)| id).chain(self.totals.get(other).copied());

@@ -147,7 +147,7 @@ impl Store {
                     new.is_adopted = false;
                     new.inherits = service.config.uses_flow_table()
                         && !old.layout.settings.flags.has(Flags::TRACKING)
-                        && self.backend_ids.has_carried_part_of(maps, &listener);
+                        && self.backend_ids.has_forwarded_traffic_for(maps, &listener);
                     let before = &old.layout.settings;
                     new.layout.settings =
                         lay_out(maps, &mut space, before, service, &new.ids, new.inherits);

@@ -19,7 +19,7 @@ use std::net::SocketAddr;
 pub const LONGEST_FLOW: u32 = 25 * 3600;
 
 impl Store {
-    /// The services that packets find now, as their flows know them.
+    /// The published services, each with the settings that its open flows depend on.
     pub fn serving(&self) -> Vec<FlowNeeds> {
         let services = self.services.iter().filter(|(_, i)| i.layout.settings.table.size != 0);
         let serving = |(listener, installed): (&ServiceAddress, &super::InstalledService)| {
@@ -59,7 +59,7 @@ impl Store {
         } else {
             let has_lapsed =
                 maps.root_row().pauses_at().is_some_and(|at| at + settings.idle_timeout < now);
-            !has_lapsed && self.backend_ids.has_carried_part_of(maps, &listener)
+            !has_lapsed && self.backend_ids.has_forwarded_traffic_for(maps, &listener)
         };
         let has_moved = layout::histories(maps, settings).is_some_and(|all| all.any_is_marked(now));
         match (has_flows, has_moved) {

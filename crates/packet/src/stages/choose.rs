@@ -64,7 +64,8 @@ impl PacketFlow<'_> {
     #[inline(never)]
     pub fn was_open(&self, arrays: &impl Arrays) -> bool {
         let now = arrays.now();
-        // A flow with no entry may be a handshake, unless the host may have taken it since.
+        // A TCP packet with no entry may finish a handshake from before the exit. But if the host
+        // holds the address, it may be of the host's own connection, so the host gets it.
         let is_doubtful = self.needs_entry() && self.service.flags().has(Flags::LOCAL);
         self.needs_entry() && self.known(arrays, now).is_some()
             || self.packet.tuple.is_tcp()
@@ -75,12 +76,12 @@ impl PacketFlow<'_> {
     #[inline(always)]
     pub fn backend(&self, arrays: &impl Arrays) -> BackendId {
         #[inline(never)]
-        fn settled(flow: &PacketFlow, arrays: &impl Arrays) -> BackendId {
-            flow.settled(arrays).map_or(BackendId::UNSETTLED, |slot| slot.owner)
+        fn without_update(flow: &PacketFlow, arrays: &impl Arrays) -> BackendId {
+            flow.without_update(arrays).map_or(BackendId::NEEDS_UPDATE, |slot| slot.owner)
         }
-        let id = match settled(self, arrays) {
-            BackendId::UNSETTLED if self.packet.is_syn() => self.open_in_marked_slot(arrays),
-            BackendId::UNSETTLED => self.follow(arrays),
+        let id = match without_update(self, arrays) {
+            BackendId::NEEDS_UPDATE if self.packet.is_syn() => self.open_in_marked_slot(arrays),
+            BackendId::NEEDS_UPDATE => self.follow(arrays),
             id => id,
         };
         // Under second chance, open flows go on while no backend takes new ones.
@@ -93,14 +94,14 @@ impl PacketFlow<'_> {
     /// The backend for this packet, if the flow table needs no change for it. For a flow that has
     /// an entry the slot is not computed, and its index is given as 0.
     #[inline(always)]
-    pub fn settled(&self, arrays: &impl Arrays) -> Option<OwnedSlot> {
+    pub fn without_update(&self, arrays: &impl Arrays) -> Option<OwnedSlot> {
         let packet = self.packet;
         if self.needs_entry() {
             let (_, entry) = self.bucket(arrays)?.find()?;
-            let settled = entry.is_settled(arrays.now(), self.service.idle_timeout())
+            let is_enough = entry.is_up_to_date(arrays.now(), self.service.idle_timeout())
                 && !packet.has(tcp::FIN | tcp::RST)
                 && (packet.tuple.is_tcp() || is_alive(arrays, entry.backend()));
-            return settled.then(|| OwnedSlot { index: 0, owner: entry.backend() });
+            return is_enough.then(|| OwnedSlot { index: 0, owner: entry.backend() });
         }
         let slot = self.service.slot(arrays, &packet.tuple, packet.family);
         if packet.is_syn() && (self.is_tracked() || self.service.chains() != 0) {

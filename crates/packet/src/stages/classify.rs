@@ -25,7 +25,7 @@ pub(super) fn run<F: Frame>(
     let target = match context.packet.kind {
         PacketKind::Whole if F::IS_XDP && is_read => find_target(frame, arrays, context),
         _ if F::IS_XDP => return Some(Verdict::Pass),
-        _ if !is_read => return Some(unread(frame, arrays, &mut context.packet)),
+        _ if !is_read => return Some(unparsed(frame, arrays, &mut context.packet)),
         PacketKind::Ping if answers_ping(arrays, &context.packet) => {
             return context.go_to(Stage::Reply);
         }
@@ -95,7 +95,7 @@ fn is_announced(arrays: &impl Arrays, packet: &Packet) -> bool {
 /// What the parser cannot read goes to the host. At an announced address only ICMP does, which
 /// neighbour discovery needs.
 #[inline(never)]
-fn unread(frame: &mut impl Frame, arrays: &impl Arrays, packet: &mut Packet) -> Verdict {
+fn unparsed(frame: &mut impl Frame, arrays: &impl Arrays, packet: &mut Packet) -> Verdict {
     // The addresses are read even where the rest of the header is not.
     let is_icmp =
         packet.read_ip(frame, ethernet::LEN) && packet.tuple.protocol == packet.family.icmp();

@@ -32,7 +32,7 @@ fn forward(frame: &mut impl Frame, arrays: &impl Arrays, family: Family) -> Opti
     if flow.service.flags().has(Flags::ALLOW) && !flow.needs_entry() {
         return None;
     }
-    let slot = flow.settled(arrays).filter(|slot| slot.owner != BackendId::NONE)?;
+    let slot = flow.without_update(arrays).filter(|slot| slot.owner != BackendId::NONE)?;
     let wrapping = Wrapping::of(arrays, &flow, || slot.index);
     match direct::deliver(frame, arrays, &packet, slot.owner, &wrapping) {
         Outcome::Done(Verdict::Drop(reason)) => {

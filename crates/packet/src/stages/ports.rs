@@ -244,7 +244,7 @@ impl PortSearch {
         };
         let is_expired = state.left(self.now) == 0;
         self.last.class = match state.phase() {
-            _ if state.has_rested(self.now, udp_state::REST) => Class::Free,
+            _ if state.has_been_expired_for(self.now, udp_state::LATE_REPLY_WAIT) => Class::Free,
             _ if (!is_expired || udp_state::awaits_reply(session)) && is_udp() => Class::Held,
             _ if is_expired => Class::Free,
             SessionPhase::Established | SessionPhase::Closing => Class::Held,

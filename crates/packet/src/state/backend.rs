@@ -33,7 +33,7 @@ pub struct BackendId(pub u16);
 impl BackendId {
     pub const NONE: Self = Self(0);
     /// Not a backend. It is returned in place of one when the flow table must be changed first.
-    pub(crate) const UNSETTLED: Self = Self(1);
+    pub(crate) const NEEDS_UPDATE: Self = Self(1);
     /// The ids below this have no backend: their counters count other things.
     pub const FIRST: Self = Self(32);
     /// One more than the highest id.

@@ -151,7 +151,7 @@ impl FlowEntry {
 
     /// Whether this is an established flow whose deadline needs no moving yet.
     #[inline(always)]
-    pub(crate) fn is_settled(self, now: u32, idle_timeout: u32) -> bool {
+    pub(crate) fn is_up_to_date(self, now: u32, idle_timeout: u32) -> bool {
         let phase = self.0 & (Self::PHASE.put(u8::MAX) | Self::PHASE_TOP.put(true));
         phase == Self::PHASE.put(FlowPhase::Established as u8)
             && Self::DEADLINE.left(self.0, now) > idle_timeout
@@ -218,23 +218,23 @@ impl<'a> Bucket<'a> {
     #[inline(never)]
     fn spare(&self, now: u32, idle_timeout: u32) -> FlowEntry {
         // The oldest of each kind, with its age.
-        let (mut closing, mut unproven) = ((0, FlowEntry(0)), (0, FlowEntry(0)));
-        let mut proven = 0;
+        let (mut closing, mut half_open) = ((0, FlowEntry(0)), (0, FlowEntry(0)));
+        let mut past_handshake = 0;
         for entry in steps(WAYS).map(|n| FlowEntry(self.place(n).get())) {
             if entry.left(now) == 0 {
                 return entry;
             }
-            let is_proven = FlowEntry::PHASE.of(entry.0) / FlowPhase::Established as u64;
-            proven += is_proven;
+            let is_past_handshake = FlowEntry::PHASE.of(entry.0) / FlowPhase::Established as u64;
+            past_handshake += is_past_handshake;
             let age = 1 + entry.age(now, idle_timeout);
             if entry.phase().is_closing() && age > closing.0 {
                 closing = (age, entry);
-            } else if is_proven == 0 && age > unproven.0 {
-                unproven = (age, entry);
+            } else if is_past_handshake == 0 && age > half_open.0 {
+                half_open = (age, entry);
             }
         }
-        let is_crowded = closing.0 != 0 && proven + FLOOD_SHARE > WAYS as u64;
-        if closing.0 > CLOSED_TIMEOUT || is_crowded { closing.1 } else { unproven.1 }
+        let is_crowded = closing.0 != 0 && past_handshake + FLOOD_SHARE > WAYS as u64;
+        if closing.0 > CLOSED_TIMEOUT || is_crowded { closing.1 } else { half_open.1 }
     }
 }
 

@@ -45,7 +45,7 @@ impl RecentPacket {
     /// A FIN acknowledged this number.
     #[inline(always)]
     pub fn fin(tuple: &Tuple, acknowledged: u32) -> Self {
-        Self::syn(tuple, acknowledged, BackendId::UNSETTLED)
+        Self::syn(tuple, acknowledged, BackendId::NEEDS_UPDATE)
     }
 
     #[inline(always)]
@@ -77,8 +77,8 @@ impl RecentPacket {
     }
 }
 
-/// `word` if it is of this period, else an empty one that is. It has no branch, which a flood
-/// would make the CPU mispredict.
+/// Returns `word` if it was written in this period, and otherwise an empty word with this period's
+/// number. It has no branch, since a flood would make the CPU mispredict one.
 #[inline(always)]
 fn current(word: u64, period: u32) -> u64 {
     let age = PERIOD.of(word ^ PERIOD.put(period));

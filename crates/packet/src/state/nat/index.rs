@@ -81,7 +81,8 @@ pub fn by_reply(arrays: &impl Arrays, tuple: &Tuple, key: u64) -> u32 {
 /// that a reply may still come.
 #[inline(never)]
 pub fn displaced(arrays: &impl Arrays, reply: &Tuple, key: u64) -> u32 {
-    let (row, lately) = (hint(arrays, key), arrays.now().saturating_sub(udp_state::REST));
+    let (row, lately) =
+        (hint(arrays, key), arrays.now().saturating_sub(udp_state::LATE_REPLY_WAIT));
     if row != NONE && session::carries(arrays, row, Side::Backend, reply, lately) {
         row
     } else {
@@ -99,8 +100,10 @@ pub fn insert(arrays: &impl Arrays, side: Side, key: u64, row: u32) -> bool {
         let old = place.get();
         let is_held = NatSession::get(arrays, ROW.of(old) as u32).is_some_and(|session| {
             let state = session.state();
+            // Only one flow has a source port, so an entry with its tag is a stale one of its own.
             if FOR_REPLIES.of(old) != 0 {
-                return !state.has_rested(now, udp_state::REST);
+                return TAG.of(old ^ new) != 0
+                    && !state.has_been_expired_for(now, udp_state::LATE_REPLY_WAIT);
             }
             let is_over =
                 state.left(now) == 0 || closed_too && state.phase() == SessionPhase::Closed;

@@ -16,4 +16,4 @@ pub use index::rows_for as index_rows_for;
 pub use reset::{Reset, end};
 pub use session::{NatSession, SessionPhase, SessionState, Side};
 pub use tcp_record::{TcpSide, TcpState};
-pub use transfer::{FlowProgress, ImportError, NatFlow, export, forget, import};
+pub use transfer::{FlowProgress, ImportError, NatFlow, export, forget, import, rebuild_index};

@@ -71,7 +71,7 @@ impl SessionPhase {
     }
 }
 
-/// The word that says whose a row is. It changes only by exchange, so one CPU wins any race.
+/// A row's backend, phase and deadline, in one word. It changes only by exchange, so one CPU wins any race.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SessionState(u64);
 
@@ -119,7 +119,7 @@ impl SessionState {
 
     /// Whether the session expired at least `seconds` ago, or there is none.
     #[inline(always)]
-    pub(crate) fn has_rested(self, now: u32, seconds: u32) -> bool {
+    pub(crate) fn has_been_expired_for(self, now: u32, seconds: u32) -> bool {
         self.0 == 0 || self.left(now.saturating_sub(seconds)) == 0
     }
 }

@@ -106,12 +106,12 @@ pub fn observe(
             return phase;
         }
     }
-    conclude(frame, session, packet, side, phase == SessionPhase::Closed)
+    track_close(frame, session, packet, side, phase == SessionPhase::Closed)
 }
 
 /// Follows the end of a connection.
 #[inline(never)]
-fn conclude(
+fn track_close(
     frame: &mut impl Frame,
     session: NatSession,
     packet: &Packet,
@@ -127,7 +127,7 @@ fn conclude(
     if closed && has(before, side, SENT_RESET) && has_data && behind < BUSY_WINDOW {
         return SessionPhase::Closed;
     }
-    // A side that goes on talking did not mean its reset.
+    // If this side sends more after a reset, the reset was forged or stale. Forget it.
     let mut notes = before & !flag(side, SENT_RESET);
     if has(notes, side.other(), SENT_FIN) && ACKNOWLEDGED.of(own) == END.of(other) {
         notes |= flag(side.other(), FINISHED);

@@ -36,23 +36,24 @@ pub enum FlowProgress {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ImportError {
-    /// The table or its index has no room.
+    /// The table has no free row near the flow's home row.
     Full,
-    /// Another flow has the same source port towards the same backend.
-    PortTaken,
+    /// Another flow has its source port, or its place in the index.
+    Clash,
 }
 
 impl NatSession<'_> {
     /// Whether [`export`] would find a flow here.
     pub fn holds_a_port(self, now: u32) -> bool {
-        !self.state().has_rested(now, udp_state::REST)
+        !self.state().has_been_expired_for(now, udp_state::LATE_REPLY_WAIT)
     }
 }
 
 /// The flow in `row`, if there is one.
 pub fn export(arrays: &impl Arrays, row: u32) -> Option<NatFlow> {
     let (session, now) = (NatSession::get(arrays, row)?, arrays.now());
-    let state = Some(session.state()).filter(|state| !state.has_rested(now, udp_state::REST))?;
+    let state = Some(session.state())
+        .filter(|state| !state.has_been_expired_for(now, udp_state::LATE_REPLY_WAIT))?;
     let backend = BackendRow::get(arrays, state.backend())?;
     let client = session.tuple_from(Side::Client, backend);
     Some(NatFlow {
@@ -78,12 +79,12 @@ pub fn import(arrays: &impl Arrays, flow: &NatFlow, id: BackendId) -> Result<u32
         home,
         Side::Backend,
         &flow.reply,
-        now.saturating_sub(udp_state::REST),
+        now.saturating_sub(udp_state::LATE_REPLY_WAIT),
     );
     let holder = if is_home { home } else { index::displaced(arrays, &flow.reply, reply_key) };
     if let Some(session) = NatSession::get(arrays, holder) {
         if !session::carries(arrays, holder, Side::Client, &flow.client, 0) {
-            return Err(ImportError::PortTaken);
+            return Err(ImportError::Clash);
         }
         merge(arrays, session, flow, deadline);
         return Ok(holder);
@@ -93,8 +94,9 @@ pub fn import(arrays: &impl Arrays, flow: &NatFlow, id: BackendId) -> Result<u32
     let claim = |row| {
         let session = NatSession::get(arrays, row)?;
         let state = session.state();
-        (state.has_rested(now, udp_state::REST) && session.claim(arrays, state, now))
-            .then_some((row, session))
+        (state.has_been_expired_for(now, udp_state::LATE_REPLY_WAIT)
+            && session.claim(arrays, state, now))
+        .then_some((row, session))
     };
     let mut nearby = (0..rows.min(FURTHEST_FROM_HOME)).map(|n| (home + n) % rows);
     let (row, session) = nearby.find_map(claim).ok_or(ImportError::Full)?;
@@ -105,13 +107,27 @@ pub fn import(arrays: &impl Arrays, flow: &NatFlow, id: BackendId) -> Result<u32
     flow.progress.write(session);
     session.open(arrays, id, flow.phase, deadline);
     in_use::mark(arrays, Map::Sessions, row);
-    let is_found = (row == home || index::insert(arrays, Side::Backend, reply_key, row))
-        && (flow.is_superseded || index::insert(arrays, Side::Client, client_key, row));
-    if !is_found {
+    if !add_to_index(arrays, flow, row) {
         forget(arrays, row);
-        return Err(ImportError::Full);
+        return Err(ImportError::Clash);
     }
     Ok(row)
+}
+
+/// Lets packets find `flow`, which lies in `row`.
+fn add_to_index(arrays: &impl Arrays, flow: &NatFlow, row: u32) -> bool {
+    let (client_key, reply_key) = (key(arrays, &flow.client), key(arrays, &flow.reply));
+    (row == index::home_row(arrays, reply_key)
+        || index::insert(arrays, Side::Backend, reply_key, row))
+        && (flow.is_superseded || index::insert(arrays, Side::Client, client_key, row))
+}
+
+/// Fills an empty index from the sessions. A closed session gives way to an open one of its client.
+pub fn rebuild_index(arrays: &impl Arrays) {
+    for row in 0..arrays.rows(Map::Sessions) {
+        export(arrays, row)
+            .map(|flow| add_to_index(arrays, &NatFlow { is_superseded: false, ..flow }, row));
+    }
 }
 
 /// Removes the flow in `row` at once.

@@ -7,7 +7,7 @@ use super::session::{NatSession, SessionPhase, Side};
 use crate::access::Word;
 
 /// How many seconds after its flow has expired a port still waits for a missing reply.
-pub const REST: u32 = 30;
+pub const LATE_REPLY_WAIT: u32 = 30;
 
 /// The phase after one more datagram. A closed flow is one whose client has moved to another
 /// backend: it only holds the port, until the old backend falls silent.
