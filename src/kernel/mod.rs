@@ -25,7 +25,6 @@ pub use engine::detach;
 pub use maps::{Capacity, Maps, TableSizes};
 pub use offline::Offline;
 pub use pins::pin_folder;
-pub use report::Flow;
 pub use session_move::SessionMove;
 pub use steering::{Steered, Steering};
 pub use store::SharedOwners;
@@ -114,7 +113,7 @@ impl PacketPath {
     }
 
     /// The open NAT flows of one service, or of all.
-    pub fn flows(&self, service: Option<&str>) -> Vec<Flow> {
+    pub fn flows(&self, service: Option<&str>) -> Vec<maglev_api::FlowStatus> {
         let mut flows = self.reader(service).map_or_else(Vec::new, |reader| reader.flows());
         flows.retain(|flow| service.is_none_or(|name| name == &*flow.service));
         flows

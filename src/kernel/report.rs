@@ -9,10 +9,11 @@ use super::{
     },
 };
 use crate::{
-    config::{self, Name},
+    config,
     plane::{BackendTraffic, Chains, Counters, FlowTable, PlaneTraffic, ServiceTraffic},
     snapshot::Snapshot,
 };
+use maglev_api::FlowStatus;
 use maglev_packet::{
     Reason,
     state::{
@@ -23,7 +24,6 @@ use maglev_packet::{
     },
     wire::Tuple,
 };
-use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, net::SocketAddr, sync::Arc};
 
 /// Reads the counters and the flows. It has its own copy of the list of backends, so it needs no lock.
@@ -44,21 +44,6 @@ struct ServiceReader {
     chains: Option<Chains>,
     /// The number under which its drops are counted, or 0.
     number: u16,
-}
-
-/// A flow under NAT.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Flow {
-    pub service: Name,
-    pub client: SocketAddr,
-    /// What the client connected to.
-    pub to: SocketAddr,
-    /// What the backend sees as its client.
-    pub source: SocketAddr,
-    pub backend: Name,
-    pub backend_address: SocketAddr,
-    pub state: String,
-    pub expires_in_seconds: u32,
 }
 
 impl TrafficReader {
@@ -135,7 +120,7 @@ impl TrafficReader {
     }
 
     /// The open NAT flows.
-    pub fn flows(&self) -> Vec<Flow> {
+    pub fn flows(&self) -> Vec<FlowStatus> {
         let maps = self.flow_counter.maps();
         let backends: HashMap<_, _> = self
             .parts
@@ -156,7 +141,7 @@ impl TrafficReader {
             let ends = |side| ends(&session.tuple_from(side, maps.backend(state.backend())));
             let ((client, to), (backend_address, source)) =
                 (ends(Side::Client), ends(Side::Backend));
-            Some(Flow {
+            Some(FlowStatus {
                 service: config.name.clone(),
                 client,
                 to,

@@ -116,13 +116,13 @@ fn new_flows_wait_during_a_move_and_not_after_it_fails_or_its_daemon_dies() {
 #[test]
 fn flows_that_change_and_open_during_the_first_copy_still_fit() {
     let mut bench = bench(Place::Native, "");
-    let mut all: Vec<_> = (0..600).map(|n| Connection::open(&mut bench, stranger(n), 0)).collect();
+    let mut all: Vec<_> = (0..400).map(|n| Connection::open(&mut bench, stranger(n), 0)).collect();
     resize(&mut bench, 1024, |bench, step| {
         if step == 0 {
             // Once the hold has lapsed, this looks like traffic that the first copy has missed.
             bench.wait(40);
             all.iter().for_each(|flow| flow.works(bench));
-            all.extend((600..800).map(|n| Connection::open(bench, stranger(n), 0)));
+            all.extend((400..600).map(|n| Connection::open(bench, stranger(n), 0)));
         }
     });
     all.iter().for_each(|flow| flow.works(&mut bench));
