@@ -76,7 +76,7 @@ fn steps(
     let agent = format!("maglev agent --interface IFACE --allow{}", words(senders));
     if service.has_second_chance() {
         steps.push(
-            "# Second chance needs the agent. AllowList every balancer and every backend.".into(),
+            "# Second chance needs the agent. Allow every balancer and every backend.".into(),
         );
         steps.push(agent + &words(backends));
         return steps;
