@@ -47,7 +47,7 @@ pub fn explain(daemon: &Handle, query: &ExplainQuery) -> anyhow::Result<Explanat
     }
     let mut candidates = candidates.into_iter().map(candidate);
     let remarks = [
-        (!allowed, "the client is not in the service's `allow` list"),
+        (!allowed, "the service's `allow` or `deny` keeps the client out"),
         (service.table.is_none(), "no backend is taking new flows"),
         (
             config.pool.algorithm == PoolAlgorithm::LeastConnections,

@@ -159,6 +159,8 @@ fn mistakes_are_refused() {
             ("idle_timeout = \"25h\"", "must be from 1s to 1day"),
             ("retries = 1\nRetries = 2", "given twice"),
             ("table_size = 99999999999999999999", "table_size"),
+            ("allow = '10.0.0.0/8'\ndeny = ['10.0.0.0/8']", "is in `allow` too"),
+            ("deny = 'everyone'", "is not a network"),
             ("allow = []", "the list is empty"),
             ("allow = [\"10.0.0.1/8\"]", "write \"10.0.0.0/8\""),
             ("allow = ['everyone', '10.0.0.0/8']", "alone, or only networks"),

@@ -161,6 +161,7 @@ fn services() -> Vec<Change> {
         change("drain_timeout-long", keeping, "service.drain_timeout = '1h'"),
         change("fail_open", ALL, "service.fail_open = true"),
         change("on_down", ALL, "service.on_down = 'close'"),
+        daily("deny", ALL, "service.deny = ['10.8.0.0/24']").both_ways(),
         daily("allow", ALL, "service.allow = ['10.9.0.0/24']").both_ways(),
         daily("service-added", ALL, OTHER_PACKET_SERVICE),
     ]
@@ -249,7 +250,7 @@ fn endings() -> Vec<Change> {
             .closing(),
         ending("drain_timeout", keeping, "service.drain_timeout = '0s'", "it ends drained flows"),
         ending("idle_timeout", ALL, "service.idle_timeout = '1s'", "it ends silent flows"),
-        ending("replies", &[Proxy], "udp.replies = 1", "it ends a session at its reply"),
+        ending("replies", &[Proxy, Nat], "udp.replies = 1", "it ends a session at its reply"),
         ending("service-removed", ALL, &only(OTHER_PACKET_SERVICE), gone).closing(),
         ending("last-packet-service-removed", PACKET, &only(OTHER_PROXIED_SERVICE), gone).closing(),
     ]

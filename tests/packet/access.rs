@@ -27,7 +27,7 @@ fn the_packet_path_allows_whom_the_proxy_does(place: Place) {
             if family == V4 { [11, 0, high, low].into() } else { [1, 0, 0, n, 0, 0, 0, n].into() }
         };
         let config = |networks: &[String]| {
-            service(family.service(), [family.backend(0)], &format!("{mode}\nallow = {networks:?}"))
+            service(family.service(), [family.backend(0)], &format!("{mode}\nallow = {networks:?}\ndeny = '{}'", address(900)))
         };
         let mut bench = Bench::new(place, 65536, &config(&["everyone".into()]));
         let mut allowed = 0;
@@ -36,14 +36,15 @@ fn the_packet_path_allows_whom_the_proxy_does(place: Place) {
                 let length = if family == V4 { 32 } else { 64 } - random.u8(..7);
                 ipnet::IpNet::new(address(random.u16(..4000)), length).unwrap().trunc()
             };
-            let networks: Vec<_> = (0..count).map(network).collect();
+            let mut networks: Vec<_> = (0..count).map(network).collect();
+            networks.retain(|network| *network != address(900).into());
             let mut listed: Vec<_> = networks.iter().map(ToString::to_string).collect();
             listed.push(if family == V4 { "::/0" } else { "0.0.0.0/0" }.into());
             bench.reload(&config(&listed));
             let edges = networks.iter().flat_map(|network| [network.addr(), network.broadcast()]);
             for (n, ip) in edges.chain((0..4000).step_by(9).map(address)).enumerate() {
                 let from = SocketAddr::new(ip, (round * 2000 + n) as u16);
-                let is_listed = networks.iter().any(|network| network.contains(&ip));
+                let is_listed = ip != address(900) && networks.iter().any(|network| network.contains(&ip));
                 assert_eq!(bench.snapshot().services[0].config.allows(ip), is_listed);
                 for flags in [ACK, SYN] {
                     let fate =

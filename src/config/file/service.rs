@@ -58,7 +58,11 @@ fn read(s: &mut Section) -> Result<ServiceConfig> {
 
     let idle_timeout = s.get("idle_timeout", |v| v.duration(limits::IDLE_TIMEOUT))?;
     service.idle_timeout = idle_timeout.unwrap_or(service.idle_timeout);
-    service.allow = s.get("allow", read_allow)?.flatten();
+    let allow = s.get("allow", read_allow)?.flatten();
+    let with_deny = s.get("deny", |deny| {
+        AllowList::new(allow.as_deref(), &deny.list(|v| v.parsed(network))?).map_err(|why| deny.error(why))
+    })?;
+    service.allow = with_deny.or_else(|| AllowList::new(Some(allow.as_deref()?), &[]).ok());
     s.refuse(s.is_flag("health"), &["health"], "write a table, such as { kind = \"none\" }")?;
     s.section("health", |s| health::read(s, &mut service))?;
     service.pool.backends =
@@ -108,7 +112,7 @@ fn read_backend(value: TomlValue, service: &ServiceConfig) -> Result<BackendConf
 }
 
 /// `None` means everyone.
-fn read_allow(value: TomlValue) -> Result<Option<AllowList>> {
+fn read_allow(value: TomlValue) -> Result<Option<Vec<ipnet::IpNet>>> {
     let item = |text: &str| match text.eq_ignore_ascii_case(EVERYONE) {
         true if value.items().count() > 1 => {
             Err(format!("write {EVERYONE:?} alone, or only networks"))
@@ -116,6 +120,5 @@ fn read_allow(value: TomlValue) -> Result<Option<AllowList>> {
         true => Ok(None),
         false => network(text).map(Some),
     };
-    let networks: Option<Vec<_>> = value.list(|v| v.parsed(item))?.into_iter().collect();
-    Ok(networks.map(AllowList::new))
+    Ok(value.list(|v| v.parsed(item))?.into_iter().collect())
 }

@@ -18,7 +18,7 @@ use maglev_packet::{
     },
     wire::Address,
 };
-use std::{net::IpAddr, ops::Range};
+use std::ops::Range;
 
 /// Where all the parts of one service lie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,17 +81,10 @@ fn allow_rows(AllowEdges { start, edges }: AllowEdges) -> Range<u32> {
     start..start + (2 * edges).div_ceil(Map::Arena.words() as u32)
 }
 
-/// The edges of the allowed networks of the service's family.
+/// The edges of the service's family, two words each.
 fn allow_words(config: &config::ServiceConfig) -> Vec<u64> {
-    let number = |ip: IpAddr| {
-        let Address { high, low } = ip.into();
-        u128::from(high) << 64 | u128::from(low)
-    };
-    let networks = config.allow.iter().flat_map(config::AllowList::networks);
-    let ours =
-        networks.filter(|network| network.addr().is_ipv4() == config.listener.address.is_ipv4());
-    let edges = ours.flat_map(|n| [Some(number(n.addr())), number(n.broadcast()).checked_add(1)]);
-    edges.flatten().flat_map(|edge| [(edge >> 64) as u64, edge as u64]).collect()
+    let edges = config.allow.iter().flat_map(|allow| allow.edges(config.listener.ip()));
+    edges.flat_map(|&edge| [(edge >> 64) as u64, edge as u64]).collect()
 }
 
 /// The rows of a service's table, history, source addresses and chains.
