@@ -6,6 +6,7 @@ mod hash;
 mod nat_soak;
 mod packet;
 mod proxy;
+mod queries;
 mod random;
 
 use anyhow::{Context, ensure};
@@ -29,6 +30,8 @@ enum Benchmark {
     Packet(packet::Args),
     /// Real TCP and UDP through the proxy and NAT, beside HAProxy, nginx and nftables (needs root)
     Proxy(proxy::Args),
+    /// One-datagram UDP queries, each from a new port as in DNS, under default settings (needs root)
+    Queries(queries::Args),
     /// Checked flows under random changes, restarts and damage to the host (needs root)
     Random(random::Args),
 }
@@ -42,6 +45,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::NatSoak(args) => nat_soak::run(args),
         Benchmark::Packet(args) => packet::run(args),
         Benchmark::Proxy(args) => proxy::run(args),
+        Benchmark::Queries(args) => queries::run(args),
         Benchmark::Random(args) => random::run(args),
     }
 }

@@ -58,6 +58,8 @@ pub enum End {
     BackendReset,
     IdleTimeout,
     Evicted,
+    /// A UDP session had had its answer, and a new client needed the room.
+    GaveWay,
     Shutdown,
     /// It goes on in another process, or on another worker.
     HandedOver,

@@ -1,10 +1,13 @@
 //! UDP. Each client gets a session with its own socket, which is connected to the backend. The
 //! socket that a reply arrives on shows which client it is for.
 
+mod giving_way;
 mod moving;
 mod offers;
 
 pub use offers::OfferedSessions;
+
+use giving_way::Exchange;
 
 use super::{
     chooser::ProxiedService,
@@ -21,7 +24,7 @@ use socket2::{Domain, Socket};
 use std::{
     array,
     cell::{Cell, OnceCell, RefCell},
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     future::poll_fn,
     io::{self, ErrorKind},
     net::{IpAddr, SocketAddr},
@@ -51,6 +54,8 @@ pub struct UdpRelay {
     pub address: SocketAddr,
     pub service: RefCell<Arc<ProxiedService>>,
     sessions: RefCell<HashMap<SessionKey, Rc<UdpSession>>>,
+    /// The sessions that may give way to new ones, oldest first. Some have ended or gone on since.
+    answered: RefCell<VecDeque<Weak<UdpSession>>>,
 }
 
 pub struct UdpSession {
@@ -72,6 +77,8 @@ pub struct UdpSessionState {
     /// It is among the [`OfferedSessions`].
     #[serde(default)]
     pub on_offer: bool,
+    #[serde(default)]
+    exchange: Exchange,
 }
 
 /// A session, as one process hands it to the next. Its socket travels beside it.
@@ -93,7 +100,13 @@ impl UdpRelay {
         address: SocketAddr,
         service: Arc<ProxiedService>,
     ) -> Self {
-        Self { socket, address, service: service.into(), sessions: RefCell::default() }
+        Self {
+            socket,
+            address,
+            service: service.into(),
+            sessions: RefCell::default(),
+            answered: RefCell::default(),
+        }
     }
 
     pub async fn run(self: Rc<Self>, worker: Rc<Worker>) {
@@ -141,13 +154,24 @@ impl UdpRelay {
             return Some(session);
         }
         let (mut flow, room) = ProxyFlow::begin(&service, &chooser, key.client, local);
-        let dialled = (flow.check_allowed(chooser.config()).and(room))
-            .and_then(|()| flow.dial(worker, &chooser, &mut Vec::new(), |_| Ok(())))
-            .and_then(|socket| watch_session(socket).or(Err(RefusalReason::OutOfMemory)));
+        let dialled = (flow
+            .check_allowed(chooser.config())
+            .and_then(|()| room.or_else(|full| self.make_room(worker).ok_or(full))))
+        .and_then(|()| flow.dial(worker, &chooser, &mut Vec::new(), |_| Ok(())))
+        .and_then(|socket| watch_session(socket).or(Err(RefusalReason::OutOfMemory)));
+        if let Err(RefusalReason::OutOfDescriptors | RefusalReason::OutOfPorts) = dialled {
+            // The socket closes a moment later, so this helps the next client.
+            self.make_room(worker);
+        }
         let socket = dialled.map_err(|refusal| flow.record(worker, End::Refused(refusal))).ok()?;
         flow.count_begun(worker);
-        let state =
-            UdpSessionState { key, replies: chooser.options.replies, owed: 0, on_offer: false };
+        let state = UdpSessionState {
+            key,
+            replies: chooser.options.replies,
+            owed: 0,
+            on_offer: false,
+            exchange: Exchange::New,
+        };
         Some(self.insert(worker, flow, state, socket))
     }
 
@@ -232,11 +256,12 @@ impl UdpSession {
         if let Some(error) = self.pass_on(worker, Direction::In, payloads, send) {
             self.handle_error(worker, &error)?;
         }
+        self.note_exchange(Exchange::after_requests, payloads.len());
         self.update_owed_replies(|owed, each| owed + each * payloads.len() as u64)
     }
 
     /// Passes on one batch, and returns whether more may be waiting.
-    fn return_replies(&self, worker: &Worker, relay: &UdpRelay) -> Result<bool, End> {
+    fn return_replies(self: &Rc<Self>, worker: &Worker, relay: &UdpRelay) -> Result<bool, End> {
         let batch = &mut *worker.batch.borrow_mut();
         let count = match batch.receive(self.socket()) {
             Ok(count) => count,
@@ -252,6 +277,9 @@ impl UdpSession {
         flow.active = Instant::now();
         flow.report_success(worker);
         self.update_owed_replies(|owed, _| owed.saturating_sub(count as u64))?;
+        if self.note_exchange(Exchange::after_replies, count) == Exchange::Answered {
+            relay.list_as_answered(self);
+        }
         Ok(count == BATCH)
     }
 

@@ -110,9 +110,35 @@ fn beyond_the_cap_old_sessions_work_and_refusals_are_counted() {
     let clients: Vec<_> = (0..8).map(|_| site.client.udp(site.service)).collect();
     let ask_old = || [0, 1, 2].map(|n| udp_identity(&clients[n]).unwrap());
     let before = ask_old();
+    assert_eq!(ask_old(), before);
     clients[3..].iter().for_each(|late| drop(late.send(b"room?")));
     wait_until("five are refused", || service(&balancer)["drops"]["service_full"] == 5);
     assert_eq!(ask_old(), before);
+}
+
+#[test]
+fn at_the_cap_only_a_session_that_has_had_its_one_answer_gives_way() {
+    let (site, server) = (Site::loopback(), UdpSocket::bind(free_address()).unwrap());
+    server.set_read_timeout(Some(PATIENCE)).unwrap();
+    let balancer =
+        site.start([server.local_addr().unwrap()], &format!("{UDP}\nmax_connections = 4"));
+    let ask =
+        |client: &UdpSocket| client.send(b"?").and_then(|_| server.recv_from(&mut [0])).unwrap().1;
+    let answer = |client: &UdpSocket, source| {
+        server.send_to(b"!", source).and_then(|_| client.recv(&mut [0])).unwrap()
+    };
+    let [waiting, talking, oldest, newer, late] = [(); 5].map(|()| site.client.udp(site.service));
+    let sources = [&waiting, &talking, &oldest, &newer].map(ask);
+    answer(&talking, sources[1]);
+    answer(&talking, ask(&talking));
+    answer(&oldest, sources[2]);
+    answer(&newer, sources[3]);
+    let flows = || service(&balancer)["traffic"]["flows"].take();
+    wait_until("a new client is let in", || late.send(b"?").is_ok() && flows() == 5);
+    wait_for_live_flows(&balancer, 4);
+    for (client, source) in [(&waiting, sources[0]), (&talking, sources[1]), (&newer, sources[3])] {
+        answer(client, source);
+    }
 }
 
 #[test]

@@ -25,6 +25,7 @@ impl UdpRelay {
         session.state.set(UdpSessionState { key, ..session.state.get() });
         session.relay.replace(Rc::downgrade(self));
         self.sessions.borrow_mut().insert(key, session.clone());
+        self.list_as_answered(session);
     }
 
     fn key_of(&self, flow: &ProxyFlow) -> SessionKey {
