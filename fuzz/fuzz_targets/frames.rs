@@ -46,7 +46,7 @@ impl Arrays for Small {
     }
 
     fn rows(&self, map: Map) -> u32 {
-        if map == Map::Sessions { 8 } else { 1 }
+        if map == Map::Sessions { 8 } else { 2 }
     }
 
     fn now(&self) -> u32 {

@@ -82,7 +82,9 @@ impl FlowNeeds {
                 replies: _,
                 free_bind: _,
             }) => Affinity::Sockets,
-            Forwarding::Nat(NatOptions { source: _, announce_address: _ }) => Affinity::Session,
+            Forwarding::Nat(NatOptions { source: _, replies: _, announce_address: _ }) => {
+                Affinity::Session
+            }
             Forwarding::Direct(DirectOptions {
                 tracking,
                 announce_address: _,

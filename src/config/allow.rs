@@ -18,13 +18,15 @@ impl AllowList {
     /// The longest network that holds a client decides. With no `allow`, other clients are served.
     pub fn new(allow: Option<&[IpNet]>, deny: &[IpNet]) -> Result<Self, String> {
         let verdicts = allow.into_iter().flatten().map(|&network| (network, true));
-        let mut rules: Vec<_> = verdicts.chain(deny.iter().map(|&network| (network, false))).collect();
+        let mut rules: Vec<_> =
+            verdicts.chain(deny.iter().map(|&network| (network, false))).collect();
         rules.sort_by_key(|(network, _)| (network.network(), network.prefix_len()));
         rules.dedup();
         if let Some(both) = rules.windows(2).find(|pair| pair[0].0 == pair[1].0) {
             return Err(format!("\"{}\" is in `allow` too: remove it from one of them", both[0].0));
         }
-        let (v4, v6) = rules.split_at(rules.partition_point(|(network, _)| network.addr().is_ipv4()));
+        let (v4, v6) =
+            rules.split_at(rules.partition_point(|(network, _)| network.addr().is_ipv4()));
         Ok(Self { v4: edges(v4, allow.is_none()), v6: edges(v6, allow.is_none()) })
     }
 
@@ -102,13 +104,19 @@ mod tests {
                 let length = if random.u8(..20) == 0 { 0 } else { longest - random.u8(..9) };
                 rules.insert(IpNet::new(ip, length).unwrap().trunc(), random.bool());
             }
-            let with = |verdict| Vec::from_iter(rules.iter().filter(|rule| *rule.1 == verdict).map(|rule| *rule.0));
+            let with = |verdict| {
+                Vec::from_iter(rules.iter().filter(|rule| *rule.1 == verdict).map(|rule| *rule.0))
+            };
             let allow = Some(with(true)).filter(|allow| !allow.is_empty());
             let list = AllowList::new(allow.as_deref(), &with(false)).unwrap();
             for ip in addresses.iter().flat_map(|address| (0..=255).map(address)) {
                 let holding = rules.iter().filter(|(network, _)| network.contains(&ip));
                 let longest = holding.max_by_key(|(network, _)| network.prefix_len());
-                assert_eq!(list.contains(ip), longest.map_or(allow.is_none(), |rule| *rule.1), "{ip} in {rules:?}");
+                assert_eq!(
+                    list.contains(ip),
+                    longest.map_or(allow.is_none(), |rule| *rule.1),
+                    "{ip} in {rules:?}"
+                );
             }
         }
     }

@@ -17,6 +17,8 @@ pub enum Forwarding {
 #[derive(Clone, Debug, PartialEq)]
 pub struct NatOptions {
     pub source: NatSource,
+    /// A UDP flow ends after this many replies to each request.
+    pub replies: Option<u32>,
     /// Answer ARP and neighbour discovery for the service's address.
     pub announce_address: bool,
 }
@@ -84,6 +86,16 @@ impl Forwarding {
                 L2 => &[],
                 Ipip { sources } | Gre { sources } | Gue { sources, .. } => sources,
             },
+        }
+    }
+
+    /// The `replies` option, in the modes that see replies.
+    pub fn replies(&self) -> Option<u32> {
+        match self {
+            Self::Proxy(ProxyOptions { replies, .. }) | Self::Nat(NatOptions { replies, .. }) => {
+                *replies
+            }
+            Self::Direct(_) => None,
         }
     }
 

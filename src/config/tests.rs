@@ -111,7 +111,7 @@ fn built() -> ServiceConfig {
         ..Pool::default()
     };
     let listener = Listener { protocol: Protocol::Tcp, address: ([10, 9, 0, 1], 443).into() };
-    let nat = NatOptions { source: NatSource::Client, announce_address: false };
+    let nat = NatOptions { source: NatSource::Client, replies: None, announce_address: false };
     ServiceConfig::new("web".into(), listener, pool, Forwarding::Nat(nat))
 }
 

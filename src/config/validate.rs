@@ -160,6 +160,10 @@ fn check_service(service: &ServiceConfig) -> Validity {
         check_one_host(listener.ip()).map_err(|reason| Key("listen").invalid(reason))?;
     }
     Key("idle_timeout").within(*idle_timeout, limits::IDLE_TIMEOUT)?;
+    Key("replies").within(forwarding.replies(), limits::POSITIVE)?;
+    let is_tcp = listener.protocol == Protocol::Tcp;
+    Key("replies")
+        .refuse_if(is_tcp && forwarding.replies().is_some(), "needs protocol = \"udp\"")?;
     match forwarding {
         Forwarding::Proxy(options) => check_proxy(options, *listener, pool)?,
         Forwarding::Nat(_) => {
@@ -201,7 +205,6 @@ fn check_proxy(options: &ProxyOptions, listener: Listener, pool: &Pool) -> Valid
     Key("slow_start").within(options.slow_start, limits::SLOW_START)?;
     Key("max_connections").within(options.max_connections, limits::POSITIVE)?;
     Key("keepalive").within(options.keepalive, limits::KEEPALIVE)?;
-    Key("replies").within(options.replies, limits::POSITIVE)?;
     if let Some(bound) = options.load_bound {
         let is_in_range = (1.0..=100.0).contains(&bound);
         Key("load_bound").refuse_if(!is_in_range, "must be from 1 to 100; 1.25 is usual")?;
@@ -211,9 +214,7 @@ fn check_proxy(options: &ProxyOptions, listener: Listener, pool: &Pool) -> Valid
         )?;
     }
     match listener.protocol {
-        Protocol::Tcp => {
-            Key("replies").refuse_if(options.replies.is_some(), "needs protocol = \"udp\"")
-        }
+        Protocol::Tcp => Ok(()),
         Protocol::Udp => {
             Key("send_proxy").refuse_if(options.send_proxy.is_some(), TCP_ONLY)?;
             Key("accept_proxy").refuse_if(!options.accept_proxy.is_empty(), TCP_ONLY)?;

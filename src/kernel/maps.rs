@@ -129,7 +129,7 @@ impl Maps {
 
     /// The same arrays, with the clock stopped. Reading the kernel's clock is a system call, which
     /// is too slow for work on each flow.
-    pub(super) fn at_this_second(&self) -> Self {
+    pub fn at_this_second(&self) -> Self {
         let now = self.now();
         Self::new(self.arrays.clone(), Arc::new(move || now))
     }

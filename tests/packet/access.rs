@@ -27,7 +27,11 @@ fn the_packet_path_allows_whom_the_proxy_does(place: Place) {
             if family == V4 { [11, 0, high, low].into() } else { [1, 0, 0, n, 0, 0, 0, n].into() }
         };
         let config = |networks: &[String]| {
-            service(family.service(), [family.backend(0)], &format!("{mode}\nallow = {networks:?}\ndeny = '{}'", address(900)))
+            service(
+                family.service(),
+                [family.backend(0)],
+                &format!("{mode}\nallow = {networks:?}\ndeny = '{}'", address(900)),
+            )
         };
         let mut bench = Bench::new(place, 65536, &config(&["everyone".into()]));
         let mut allowed = 0;
@@ -44,7 +48,8 @@ fn the_packet_path_allows_whom_the_proxy_does(place: Place) {
             let edges = networks.iter().flat_map(|network| [network.addr(), network.broadcast()]);
             for (n, ip) in edges.chain((0..4000).step_by(9).map(address)).enumerate() {
                 let from = SocketAddr::new(ip, (round * 2000 + n) as u16);
-                let is_listed = ip != address(900) && networks.iter().any(|network| network.contains(&ip));
+                let is_listed =
+                    ip != address(900) && networks.iter().any(|network| network.contains(&ip));
                 assert_eq!(bench.snapshot().services[0].config.allows(ip), is_listed);
                 for flags in [ACK, SYN] {
                     let fate =

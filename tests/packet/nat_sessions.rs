@@ -305,3 +305,34 @@ fn a_new_flow_is_not_refused_while_the_host_has_no_route(place: Place) {
     bench.path.apply(&snapshot, |backend| (Default::default(), backend)).unwrap();
     assert_eq!(bench.send(&syn_from(0)), Fate::Dropped);
 }
+
+everywhere!(when_ports_run_short_only_a_quiet_flow_with_one_answer_gives_way);
+fn when_ports_run_short_only_a_quiet_flow_with_one_answer_gives_way(place: Place) {
+    let mut bench = cramped(place, "protocol = 'udp'");
+    let sources: Vec<_> = (0..32).map_while(|n| query(&mut bench, n)).collect();
+    // Client 0 has had two replies and client 1 has asked twice. Those after 3 still wait.
+    [0, 0, 1, 3].into_iter().for_each(|n| _ = reply(&mut bench, sources[n]).unwrap());
+    query(&mut bench, 1);
+    reply(&mut bench, sources[1]);
+    bench.wait(1);
+    reply(&mut bench, sources[2]);
+    bench.wait(1);
+    assert_eq!(query(&mut bench, 100), None);
+    bench.wait(20);
+    assert_eq!(
+        [100, 101, 102].map(|n| query(&mut bench, n)),
+        [Some(sources[3]), Some(sources[2]), None]
+    );
+}
+
+everywhere!(with_replies_a_flow_ends_once_every_request_has_them);
+fn with_replies_a_flow_ends_once_every_request_has_them(place: Place) {
+    let mut bench = bench(place, "protocol = 'udp'\nreplies = 2");
+    let source = [0, 0].map(|n| query(&mut bench, n))[1].unwrap();
+    for _ in 0..4 {
+        bench.wait(5);
+        assert_eq!((bench.live_flows(), reply(&mut bench, source)), (1, Some(stranger(0).ip())));
+    }
+    bench.wait(2);
+    assert_eq!(bench.live_flows(), 0);
+}

@@ -272,6 +272,23 @@ fn a_session_that_has_moved_on_is_neither_ended_nor_set_back(races: &Races) {
     flow.works(&mut bench);
 }
 
+fn a_udp_flow_that_speaks_as_its_port_is_taken_gets_no_other_clients_reply(races: &Races) {
+    for is_old_client_overtaken in [false, true] {
+        let mut bench = nat::cramped(Place::Native, "protocol = 'udp'");
+        let source = Vec::from_iter((0..32).map(|n| nat::query(&mut bench, n)))[0].unwrap();
+        nat::reply(&mut bench, source);
+        bench.wait(3);
+        let (loser, winner) = if is_old_client_overtaken { (0, 100) } else { (100, 0) };
+        let rival = |bench: &mut Bench| assert_eq!(nat::query(bench, winner), Some(source));
+        assert!(
+            races
+                .send(&mut bench, &[0], &Ip::udp(stranger(loser), V4.service(), b"?"), rival)
+                .is_none()
+        );
+        assert_eq!(nat::reply(&mut bench, source), Some(stranger(winner).ip()));
+    }
+}
+
 /// The lines under `folder` that call `Arrays::exchange`.
 fn exchanges_in(folder: &Path) -> Vec<(PathBuf, u32)> {
     let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
@@ -295,6 +312,7 @@ fn every_compare_and_swap_loses_in_some_race_and_no_flow_suffers() {
     a_cpu_that_stalls_while_it_opens_a_flow_joins_it_to_no_other(&races);
     a_flow_whose_place_in_the_index_is_taken_gets_another(&races);
     a_change_of_phase_is_not_lost_to_a_new_deadline(&races);
+    a_udp_flow_that_speaks_as_its_port_is_taken_gets_no_other_clients_reply(&races);
     a_session_that_has_moved_on_is_neither_ended_nor_set_back(&races);
     assert_eq!(
         races.0.into_inner(),

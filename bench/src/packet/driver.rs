@@ -47,6 +47,12 @@ impl Driver {
             .set(0, script, 0)?)
     }
 
+    pub fn set_list(&mut self, list: &[[u32; 3]]) -> anyhow::Result<()> {
+        let mut map =
+            Array::<_, [u32; 3]>::try_from(self.ebpf.map_mut("LIST").context("no list")?)?;
+        Ok((0..).zip(list).try_for_each(|(index, additions)| map.set(index, additions, 0))?)
+    }
+
     /// The mean nanoseconds of so many packets, the last of which must be forwarded.
     pub fn time(&self, packets: u32) -> anyhow::Result<f64> {
         let program: &Xdp = self.ebpf.program(self.name).context("no driver")?.try_into()?;

@@ -6,6 +6,7 @@
 
 pub mod agent;
 mod driver;
+mod nat;
 mod script;
 
 use crate::median;
@@ -21,11 +22,12 @@ use maglev_lb::{
     snapshot::Snapshot,
 };
 use maglev_packet::wire::{Hop, Macs};
-use maglev_testkit::packets::{ACK, Ip, SYN, Segment};
+use maglev_testkit::packets::{ACK, SYN, Segment};
+use nat::{MakePacket, NatFlows};
 use script::Script;
 use std::{
     fmt::Write,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -68,6 +70,21 @@ enum Mode {
     NoTracking,
     /// Needs --forward gue
     SecondChance,
+    /// NAT, whatever --forward says. In place of a flood it opens flows, at TC.
+    NatTcp,
+    NatTcpReplies,
+    NatUdp,
+    NatUdpReplies,
+}
+
+impl Mode {
+    fn nat_packet(self) -> Option<MakePacket> {
+        match self {
+            Self::NatTcp | Self::NatTcpReplies => Some(nat::TCP),
+            Self::NatUdp | Self::NatUdpReplies => Some(nat::UDP),
+            _ => None,
+        }
+    }
 }
 
 fn peer(text: &str) -> anyhow::Result<(String, u32)> {
@@ -81,6 +98,35 @@ struct Row {
     /// Nanoseconds, by workload.
     results: Vec<f64>,
     ours: Option<Offline>,
+    /// With whether replies are what is timed.
+    nat: Option<(NatFlows, bool)>,
+    /// What is subtracted.
+    baseline: Driver,
+}
+
+impl Row {
+    /// Sets the drivers up for a workload. Returns the result, if it is one that they cannot time.
+    fn prepare(&mut self, args: &Args, flows: u32) -> anyhow::Result<Option<f64>> {
+        let mut script = args.script(nat::TCP, args.first_flow(), flows);
+        if let (Some((nat, is_reply)), Some(ours)) = (&mut self.nat, &mut self.ours) {
+            if flows == 0 {
+                return nat.time_opening(ours, &script).map(Some);
+            }
+            nat.open(ours, &script)?;
+            script = args.script(nat.packet, nat.first, flows);
+            if *is_reply {
+                let prefix = |range| match args.address(range, 0) {
+                    IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+                    IpAddr::V6(ip) => (Ipv6Addr::from_bits(ip.to_bits() >> 32 << 32), 0).into(),
+                };
+                script =
+                    Script { listed: 1, ..args.script(nat.packet, (prefix(1), prefix(0)), flows) };
+                let list = nat.list_of_replies(flows);
+                self.driver.set_list(&list).and(self.baseline.set_list(&list))?;
+            }
+        }
+        self.driver.set(&script).and(self.baseline.set(&script)).map(|()| None)
+    }
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -89,7 +135,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     rustix::thread::sched_setaffinity(None, &cpu)?;
 
     let row = |name: String, program: &ProgramFd, ours| {
-        anyhow::Ok(Row { driver: Driver::new(Some(program))?, name, results: Vec::new(), ours })
+        let (driver, baseline) = (Driver::new(Some(program))?, Driver::new(None)?);
+        anyhow::Ok(Row { driver, baseline, name, results: Vec::new(), ours, nat: None })
     };
     let mut rows = Vec::new();
     for (name, id) in &args.peer {
@@ -110,16 +157,23 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             ours.maps.bytes() as f64 / f64::from(flows)
         );
         let program = ours.programs.as_mut().expect("it is in the kernel").get(programs::XDP)?;
-        rows.push(row(name, &program.fd()?.try_clone()?, Some(ours))?);
+        let is_reply = matches!(mode, Mode::NatTcpReplies | Mode::NatUdpReplies);
+        let nat = mode.nat_packet().map(|packet| {
+            (NatFlows { packet, first: args.first_flow(), replies: Vec::new() }, is_reply)
+        });
+        rows.push(Row { nat, ..row(name, &program.fd()?.try_clone()?, Some(ours))? });
     }
 
-    let mut baseline = Driver::new(None)?;
     let progress = ProgressBar::new((args.flows.len() * args.rounds) as u64);
     for &flows in &args.flows {
-        let script = args.script(flows);
-        baseline.set(&script)?;
-        for Row { driver, name, ours, .. } in &mut rows {
-            driver.set(&script)?;
+        let mut timed = Vec::new();
+        for row in &mut rows {
+            match row.prepare(&args, flows)? {
+                Some(result) => row.results.push(result),
+                None => timed.push(row),
+            }
+        }
+        for Row { driver, name, ours, .. } in &mut timed {
             let learning = if ours.is_some() { 0.0 } else { f64::from(flows) / SLOWEST_LEARNER };
             let (start, mut packets) = (Instant::now(), 0);
             while start.elapsed() < Duration::from_secs_f64(learning)
@@ -129,16 +183,16 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 packets += u64::from(PACKETS_A_RUN);
             }
         }
-        let mut samples = vec![Vec::new(); rows.len()];
+        let mut samples = vec![Vec::new(); timed.len()];
         for _ in 0..args.rounds {
-            for (row, samples) in rows.iter().zip(&mut samples) {
+            for (row, samples) in timed.iter().zip(&mut samples) {
                 // The other programs have had the caches since this one last ran.
                 row.driver.time(3 * PACKETS_A_RUN)?;
-                samples.push(row.driver.time(PACKETS_A_RUN)? - baseline.time(PACKETS_A_RUN)?);
+                samples.push(row.driver.time(PACKETS_A_RUN)? - row.baseline.time(PACKETS_A_RUN)?);
             }
             progress.inc(1);
         }
-        rows.iter_mut().zip(samples).for_each(|(row, samples)| row.results.push(median(samples)));
+        timed.into_iter().zip(samples).for_each(|(row, samples)| row.results.push(median(samples)));
     }
     progress.finish_and_clear();
     print!("{}", table(&args, &rows)?);
@@ -146,7 +200,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 fn table(args: &Args, rows: &[Row]) -> anyhow::Result<String> {
-    let mut text = format!("{:24}", "ns a packet");
+    let mut text = format!("{:26}", "ns a packet");
     for flows in &args.flows {
         write!(
             text,
@@ -155,7 +209,7 @@ fn table(args: &Args, rows: &[Row]) -> anyhow::Result<String> {
         )?;
     }
     for row in rows {
-        write!(text, "\n{:24}", row.name)?;
+        write!(text, "\n{:26}", row.name)?;
         for (n, time) in row.results.iter().enumerate() {
             let is_compared = !args.peer.is_empty() && row.ours.is_some();
             let ratio = if is_compared {
@@ -187,19 +241,23 @@ impl Args {
     fn snapshot(&self, mode: Mode, lost: u32) -> anyhow::Result<Arc<Snapshot>> {
         let (mut text, each) = (String::new(), self.backends / self.services);
         for service in 0..self.services {
-            let listen = std::net::SocketAddr::new(self.address(200, service), 80);
-            let backends: Vec<_> =
-                (lost..each).map(|n| self.address(1, service * each + n).to_string()).collect();
+            let listen = SocketAddr::new(self.address(200, service), 80);
+            let backend = |n| SocketAddr::new(self.address(1, service * each + n), 80).to_string();
+            let backends: Vec<_> = (lost..each).map(backend).collect();
+            let forward = if mode.nat_packet().is_some() { "nat" } else { &self.forward };
             let options = match mode {
                 Mode::Tracking | Mode::Changed => "",
                 Mode::NoTracking => "tracking = false",
                 Mode::SecondChance => "tracking = false\nsecond_chance = true",
+                Mode::NatTcp | Mode::NatTcpReplies => "allow = 'everyone'",
+                Mode::NatUdp | Mode::NatUdpReplies => {
+                    "allow = 'everyone'\nprotocol = 'udp'\nidle_timeout = '1h'"
+                }
             };
             writeln!(
                 text,
-                "[[service]]\nname = \"s{service}\"\nlisten = \"{listen}\"\nforward = \"{}\"\n\
-                 backends = {backends:?}\nhealth.kind = \"none\"\n{options}",
-                self.forward
+                "[[service]]\nname = \"s{service}\"\nlisten = \"{listen}\"\nforward = \"{forward}\"\n\
+                 backends = {backends:?}\nhealth.kind = \"none\"\n{options}"
             )?;
         }
         let now = Instant::now();
@@ -221,11 +279,18 @@ impl Args {
         Ok(ours)
     }
 
-    fn script(&self, flows: u32) -> Script {
+    fn first_flow(&self) -> (SocketAddr, SocketAddr) {
+        ((self.address(11, 0), 0).into(), (self.address(200, 0), 80).into())
+    }
+
+    fn script(
+        &self,
+        packet: MakePacket,
+        (from, to): (SocketAddr, SocketAddr),
+        flows: u32,
+    ) -> Script {
         let segment = Segment::new(if flows == 0 { SYN } else { ACK }, 1, 1);
-        let packet =
-            Ip::tcp((self.address(11, 0), 0).into(), (self.address(200, 0), 80).into(), &segment);
-        let mut frame = packet.frame([0, 0, 0, 0, 0, 1], [0, 0, 0, 0, 0, 2], 0);
+        let mut frame = nat::frame(&packet(from, to, &segment));
         let len = frame.len().max(60) as u32;
         frame.resize(72, 0);
         let [client_at, service_at, ports_at] = if self.ipv6 { [34, 50, 54] } else { [26, 30, 34] };
@@ -238,6 +303,7 @@ impl Args {
             client_at,
             service_at,
             ports_at,
+            listed: 0,
         }
     }
 }

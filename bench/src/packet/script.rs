@@ -13,4 +13,18 @@ pub struct Script {
     pub client_at: u32,
     pub service_at: u32,
     pub ports_at: u32,
+    /// If not 0, the flows come from the driver's list, in turn. It then holds the next one's index.
+    pub listed: u64,
+}
+
+/// The length of the driver's list of flows.
+pub const LIST_LEN: u32 = 1 << 21;
+
+impl Script {
+    /// What is added to the source address, the destination address and the ports for a flow.
+    #[inline(always)]
+    pub fn additions(&self, flow: u32) -> Option<[u32; 3]> {
+        let port = (flow.wrapping_mul(0x9e37_79b9) >> 17) + 1024;
+        Some([flow, flow.checked_rem(self.services)?, port << 16])
+    }
 }

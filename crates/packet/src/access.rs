@@ -1,5 +1,5 @@
-//! The three things that LLVM gives eBPF in no safe form: atomic loads and stores for Linux 6.1,
-//! unaligned ones that are not split into bytes, and a value that the optimiser leaves alone.
+//! What eBPF needs and LLVM has no safe form of: atomic loads and stores for Linux 6.1, unaligned
+//! ones that are not split into bytes, and values that the optimiser or the verifier leaves alone.
 
 use core::sync::atomic::AtomicU64;
 
@@ -21,6 +21,13 @@ pub fn opaque(value: usize) -> usize {
     #[cfg(target_arch = "bpf")]
     let value = ebpf::opaque(value);
     value
+}
+
+/// Returns `value`, and makes the verifier forget its range. `unknown` is any number that it knows
+/// nothing about. Linux 6.1 checks a loop again for each range that its variables can have.
+#[inline(always)]
+pub(crate) fn without_range(value: u64, unknown: u64) -> u64 {
+    opaque((value ^ unknown) as usize) as u64 ^ unknown
 }
 
 /// `0..count`, as a loop that is not unrolled. Unrolled ones use up eBPF's 512 bytes of stack.

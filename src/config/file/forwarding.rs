@@ -30,6 +30,7 @@ pub fn read(s: &mut Section, protocol: Protocol) -> Result<Forwarding> {
 /// A key that the mode has not read would be refused as unknown. This gives a better error for a
 /// key that belongs to another mode, and accepts a flag that only states its default.
 fn explain_keys_of_other_modes(s: &mut Section) -> Result<()> {
+    s.refuse_unread("direct return sees no replies: remove this", replies)?;
     s.refuse_unread(PROXY_ONLY, proxy)?;
     s.refuse_unread_flag("tracking", true, "proxy and nat always track flows: remove this")?;
     s.refuse_unread_flag("second_chance", false, "needs forward = \"gue\"")?;
@@ -51,7 +52,7 @@ fn proxy(s: &mut Section) -> Result<ProxyOptions> {
         load_bound: s.get("load_bound", TomlValue::float)?,
         max_connections: s.get("max_connections", |v| v.number(limits::POSITIVE))?,
         keepalive: s.get("keepalive", |v| v.duration(limits::KEEPALIVE))?,
-        replies: s.get("replies", |v| v.number(limits::POSITIVE))?,
+        replies: replies(s)?,
         free_bind: s.get("free_bind", TomlValue::flag)?.unwrap_or(default.free_bind),
     })
 }
@@ -64,7 +65,7 @@ fn nat(s: &mut Section) -> Result<NatOptions> {
     } else {
         NatSource::Balancer(sources(s)?)
     };
-    Ok(NatOptions { source, announce_address: announce_address(s)? })
+    Ok(NatOptions { source, replies: replies(s)?, announce_address: announce_address(s)? })
 }
 
 fn direct(encapsulation: Encapsulation, s: &mut Section) -> Result<Forwarding> {
@@ -73,6 +74,10 @@ fn direct(encapsulation: Encapsulation, s: &mut Section) -> Result<Forwarding> {
         tracking: s.get("tracking", TomlValue::flag)?.unwrap_or(true),
         announce_address: announce_address(s)?,
     }))
+}
+
+fn replies(s: &mut Section) -> Result<Option<u32>> {
+    s.get("replies", |v| v.number(limits::POSITIVE))
 }
 
 fn announce_address(s: &mut Section) -> Result<bool> {

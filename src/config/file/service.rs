@@ -60,7 +60,8 @@ fn read(s: &mut Section) -> Result<ServiceConfig> {
     service.idle_timeout = idle_timeout.unwrap_or(service.idle_timeout);
     let allow = s.get("allow", read_allow)?.flatten();
     let with_deny = s.get("deny", |deny| {
-        AllowList::new(allow.as_deref(), &deny.list(|v| v.parsed(network))?).map_err(|why| deny.error(why))
+        AllowList::new(allow.as_deref(), &deny.list(|v| v.parsed(network))?)
+            .map_err(|why| deny.error(why))
     })?;
     service.allow = with_deny.or_else(|| AllowList::new(Some(allow.as_deref()?), &[]).ok());
     s.refuse(s.is_flag("health"), &["health"], "write a table, such as { kind = \"none\" }")?;

@@ -154,6 +154,7 @@ impl BackendIds {
             };
             record.set_kept_flows(known.kept_flows.min(record.kept_flows()));
             record.set_silent(service.is_silent(known.address()));
+            record.set_replies(service.config.forwarding.replies().unwrap_or(0));
             record.set_idle_timeout(service.config.idle_timeout.as_secs() as u32);
         }
     }

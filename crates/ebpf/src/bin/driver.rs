@@ -13,10 +13,14 @@ use maglev_packet::wire::{Frame, Room};
 
 #[path = "../../../../bench/src/packet/script.rs"]
 mod script;
-use script::Script;
+use script::{LIST_LEN, Script};
 
 #[map]
 static SCRIPT: Array<Script> = Array::with_max_entries(1, 0);
+
+/// Additions for flows that no formula gives, such as NAT's replies.
+#[map]
+static LIST: Array<[u32; 3]> = Array::with_max_entries(LIST_LEN, 0);
 
 #[map]
 static TARGET: ProgramArray = ProgramArray::with_max_entries(1, 0);
@@ -73,13 +77,17 @@ fn write(context: &XdpContext) -> Option<()> {
 
     script.random = script.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
     let flow = (((script.random >> 32) * u64::from(script.flows)) >> 32) as u32;
-    let service = flow.checked_rem(script.services)?;
-    let port = (flow.wrapping_mul(0x9e37_79b9) >> 17) as u16 + 1024;
+    let [source, destination, ports] = if script.listed == 0 {
+        script.additions(flow)?
+    } else {
+        script.listed += 1;
+        *LIST.get(script.listed as u32 % LIST_LEN)?
+    };
     let mut add = |at: u32, amount: u32| {
         let field = frame.bytes::<4>(at as usize)?;
         u32::read(field)?.wrapping_add(amount).write(field)
     };
-    add(script.client_at, flow)?;
-    add(script.service_at, service)?;
-    add(script.ports_at, u32::from(port) << 16)
+    add(script.client_at, source)?;
+    add(script.service_at, destination)?;
+    add(script.ports_at, ports)
 }

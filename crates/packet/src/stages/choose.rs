@@ -37,7 +37,7 @@ use crate::state::flows::{Bucket, FlowEntry, FlowPhase};
 use crate::state::history::History;
 use crate::state::recent::RecentPacket;
 use crate::state::service::{Flags, OwnedSlot};
-use crate::state::{Arrays, allow, chain, directory, flows, history, recent};
+use crate::state::{Arrays, Map, allow, chain, directory, flows, history, recent};
 use crate::wire::header::tcp;
 use crate::wire::parse::PacketKind;
 
@@ -81,7 +81,8 @@ impl PacketFlow<'_> {
         }
         let id = match without_update(self, arrays) {
             BackendId::NEEDS_UPDATE if self.packet.is_syn() => self.open_in_marked_slot(arrays),
-            BackendId::NEEDS_UPDATE => self.follow(arrays),
+            BackendId::NEEDS_UPDATE if arrays.has(Map::Flows) => self.follow(arrays),
+            BackendId::NEEDS_UPDATE => BackendId::NONE,
             id => id,
         };
         // Under second chance, open flows go on while no backend takes new ones.
@@ -286,6 +287,6 @@ impl PacketFlow<'_> {
 
     #[inline(always)]
     fn bucket<'t>(&self, arrays: &'t impl Arrays) -> Option<Bucket<'t>> {
-        Bucket::of(arrays, self.key)
+        arrays.has(Map::Flows).then(|| Bucket::of(arrays, self.key))?
     }
 }

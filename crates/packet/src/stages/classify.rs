@@ -8,7 +8,7 @@ use crate::state::backend::BackendId;
 use crate::state::flows::Bucket;
 use crate::state::nat::{NatSession, SessionPhase, index};
 use crate::state::service::{Flags, ServiceRow};
-use crate::state::{Arrays, ServiceAddress, counters, directory, fragments};
+use crate::state::{Arrays, Map, ServiceAddress, counters, directory, fragments};
 use crate::verdict::{Reason, Verdict};
 use crate::wire::header::ethernet;
 use crate::wire::parse::{Packet, PacketKind};
@@ -63,7 +63,9 @@ fn find_target(
     };
     match flow.service.flags() {
         flags if flags.has(Flags::HOST) => PacketTarget::HOST,
-        flags if flags.has(Flags::NAT) => nat_lookup::from_client(frame, arrays, flow),
+        flags if arrays.has(Map::Sessions) && flags.has(Flags::NAT) => {
+            nat_lookup::from_client(frame, arrays, flow)
+        }
         flags if flags.has(Flags::STOPPED) && !flow.was_open(arrays) => PacketTarget::HOST,
         _ if !flow.is_allowed(arrays) => PacketTarget::refuse(Reason::NotAllowed),
         _ => match flow.backend(arrays) {

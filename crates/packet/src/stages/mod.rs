@@ -33,7 +33,7 @@ pub use classify::locate;
 pub use context::{Context, Stage};
 pub use fast::fast;
 
-use crate::state::Arrays;
+use crate::state::{Arrays, Map};
 use crate::verdict::Verdict;
 use crate::wire::Frame;
 
@@ -49,6 +49,7 @@ impl Stage {
         let verdict = match self {
             Self::Classify => classify::run(frame, arrays, context),
             Self::Direct => direct::run(frame, arrays, context),
+            Self::NatOpen | Self::NatForward if !arrays.has(Map::Sessions) => Some(Verdict::FAILED),
             Self::NatOpen => nat_open::run(frame, arrays, context),
             Self::NatForward => nat_forward::run(frame, arrays, context),
             Self::Reply => Some(reply::run(frame, arrays, context)),

@@ -32,7 +32,7 @@ pub(super) fn from_client<F: Frame>(
     }
     if !F::IS_XDP {
         learn_way_back(frame, arrays, row);
-    } else if !knows_way_back(frame, arrays, row) {
+    } else if !NatSession::get(arrays, row).is_some_and(|session| knows_way_back(frame, session)) {
         return PacketTarget::HOST;
     }
     advance(frame, arrays, packet, row, Side::Client);
@@ -65,8 +65,11 @@ pub(super) fn from_backend(
     packet: &Packet,
     key: u64,
 ) -> PacketTarget {
-    let has_nat = arrays.rows(Map::Sessions) > 1;
-    let row = if has_nat { index::by_reply(arrays, &packet.tuple, key) } else { index::NONE };
+    let row = if arrays.has(Map::Sessions) {
+        index::by_reply(arrays, &packet.tuple, key)
+    } else {
+        index::NONE
+    };
     if row == index::NONE {
         return PacketTarget::HOST;
     }
@@ -134,20 +137,25 @@ fn is_superseded(arrays: &impl Arrays, packet: &Packet, row: u32) -> bool {
 fn advance(frame: &mut impl Frame, arrays: &impl Arrays, packet: &Packet, row: u32, side: Side) {
     let Some(session) = NatSession::get(arrays, row) else { return };
     let state = session.state();
-    let phase = match state.phase() {
-        phase if packet.tuple.is_tcp() => tcp_state::observe(frame, session, packet, side, phase),
-        phase => udp_state::observe(phase),
-    };
-    session.enter(arrays, state, phase);
+    if packet.tuple.is_tcp() {
+        session.enter(
+            arrays,
+            state,
+            tcp_state::observe(frame, session, packet, side, state.phase()),
+        );
+    } else {
+        udp_state::observe(arrays, session, state);
+    }
 }
 
-/// Whether there is a session in `row`, and the frame came by its way back. XDP leaves it to TC
-/// to open sessions and to learn that way, since only TC sees a tag that the card has stripped.
+/// Whether the frame came by the session's way back. XDP leaves it to TC to open sessions and to
+/// learn that way, since only TC sees a tag that the card has stripped.
 #[inline(always)]
-fn knows_way_back(frame: &mut impl Frame, arrays: &impl Arrays, row: u32) -> bool {
-    NatSession::get(arrays, row).map(NatSession::way_back).is_some_and(|known| {
-        known.interface == frame.interface() && Macs::read(frame) == Some(known.macs.swapped())
-    })
+pub(super) fn knows_way_back<F: Frame>(frame: &mut F, session: NatSession) -> bool {
+    let known = session.way_back();
+    known.interface == frame.interface()
+        && Macs::read(frame) == Some(known.macs.swapped())
+        && (F::IS_XDP || known.vlan == frame.tag())
 }
 
 /// Replies go back the way that the client's packets come, so they need no route.

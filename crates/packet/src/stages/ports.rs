@@ -1,8 +1,9 @@
 //! Gives a new flow a source address and port.
 //!
 //! Each backend has a cursor that goes round its ports, so it first meets the ports that were used
-//! longest ago. A free port is taken at once. Otherwise a few closed or half-open TCP connections
-//! are compared, and the best one loses its port. A live connection or a UDP flow never does.
+//! longest ago. A free port is taken at once. Otherwise a few flows that can give way are compared,
+//! and the best one loses its port. Those are closed or half-open TCP connections, and UDP flows
+//! that have had their one answer. A live connection never loses its port.
 
 use super::flow::PacketFlow;
 use crate::access::Word;
@@ -29,6 +30,8 @@ enum Class {
     /// A live flow holds it, or it is not ours to take.
     Held,
     HalfOpen,
+    /// A UDP flow that has had its one answer, and has been quiet since.
+    Answered,
     /// The backend would make the client try again.
     InTimeWait,
     /// Its row held a closed flow of another port, so nothing is known about it.
@@ -238,14 +241,20 @@ impl PortSearch {
         let Some(session) = NatSession::get(arrays, self.row) else { return };
         let state = session.state();
         self.last.state = state;
-        let is_udp = || {
+        let udp_backend = || {
             let backend = BackendRow::get(arrays, state.backend());
-            backend.is_some_and(|backend| backend.service().protocol == Protocol::Udp as u8)
+            backend.filter(|backend| backend.service().protocol == Protocol::Udp as u8)
         };
         let is_expired = state.left(self.now) == 0;
         self.last.class = match state.phase() {
             _ if state.has_been_expired_for(self.now, udp_state::LATE_REPLY_WAIT) => Class::Free,
-            _ if (!is_expired || udp_state::awaits_reply(session)) && is_udp() => Class::Held,
+            _ if let Some(backend) = udp_backend() => match is_expired {
+                true if !udp_state::awaits_reply(session, backend) => Class::Free,
+                false if udp_state::can_give_way(session, state, backend, self.now) => {
+                    Class::Answered
+                }
+                _ => Class::Held,
+            },
             _ if is_expired => Class::Free,
             SessionPhase::Established | SessionPhase::Closing => Class::Held,
             SessionPhase::Opening => Class::HalfOpen,

@@ -7,7 +7,7 @@
 //!  4..=5 │               its address                     │
 //!  6..=7 │   the host's address on the way to it         │
 //!  8..=9 │            its service's address              │
-//!     10 │               │ its service's port, protocol  │
+//!     10 │   `replies`   │ its service's port, protocol  │
 //!     11 │ NAT: where the next search for a port starts  │
 //!     12 │ NAT: the second in which no port was free     │
 //!     13 │ 1 if its host does not answer at all          │
@@ -172,6 +172,16 @@ impl<'a> BackendRow<'a> {
     /// Stores a copy of the service's idle timeout, in seconds. Replies do not look the service up.
     pub fn set_idle_timeout(self, seconds: u32) {
         self.0[Self::STATE].set(Self::IDLE_TIMEOUT.replace(self.0[Self::STATE].get(), seconds));
+    }
+
+    /// Stores the service's `replies`, or 0 if it has none.
+    pub fn set_replies(self, replies: u32) {
+        self.0[Self::SERVICE].set(HIGH.replace(self.0[Self::SERVICE].get(), replies));
+    }
+
+    #[inline(always)]
+    pub(crate) fn replies(self) -> u64 {
+        HIGH.of(self.0[Self::SERVICE].get())
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use super::clock::slack;
 use super::in_use;
 use super::maps::{Arrays, Map};
 use super::words::{Bits, Row};
-use crate::access::{Word, steps};
+use crate::access::{Word, steps, without_range};
 use crate::hash::spread;
 
 const WAYS: usize = Map::Flows.words();
@@ -226,15 +226,19 @@ impl<'a> Bucket<'a> {
             }
             let is_past_handshake = FlowEntry::PHASE.of(entry.0) / FlowPhase::Established as u64;
             past_handshake += is_past_handshake;
-            let age = 1 + entry.age(now, idle_timeout);
+            let age = 1 + u64::from(entry.age(now, idle_timeout));
             if entry.phase().is_closing() && age > closing.0 {
                 closing = (age, entry);
             } else if is_past_handshake == 0 && age > half_open.0 {
                 half_open = (age, entry);
             }
+            let forget = |value| without_range(value, self.key);
+            past_handshake = forget(past_handshake);
+            [closing, half_open] =
+                [closing, half_open].map(|(age, entry)| (forget(age), FlowEntry(forget(entry.0))));
         }
         let is_crowded = closing.0 != 0 && past_handshake + FLOOD_SHARE > WAYS as u64;
-        if closing.0 > CLOSED_TIMEOUT || is_crowded { closing.1 } else { half_open.1 }
+        if closing.0 > CLOSED_TIMEOUT.into() || is_crowded { closing.1 } else { half_open.1 }
     }
 }
 

@@ -80,6 +80,12 @@ pub trait Arrays {
     /// Calls `step` until it returns false, `limit` times at most.
     fn repeat<F: FnMut() -> bool>(&self, limit: u32, step: &mut F);
 
+    /// Whether a flow table is in use. The verifier knows the answer, and skips what that rules out.
+    #[inline(always)]
+    fn has(&self, table: Map) -> bool {
+        self.rows(table) > 1
+    }
+
     #[inline(always)]
     fn root(&self) -> Option<Root<'_>> {
         self.row(Map::Arena, 0).map(Root)

@@ -141,16 +141,24 @@ fn ports(
 /// Rewrites `packet` so that it parses with the tuple `new`.
 #[inline(never)]
 pub(crate) fn tuple<F: Frame>(frame: &mut F, packet: &Packet, new: &Tuple) -> Option<()> {
+    let mut outer = || addresses(frame, ethernet::LEN, packet.family, new.source, new.destination);
+    match packet.kind {
+        PacketKind::LaterFragment if !F::IS_XDP => outer().map(drop),
+        PacketKind::Error if !F::IS_XDP => {
+            let difference = outer()?;
+            quotation(frame, packet, &new.reversed(), difference)
+        }
+        _ => plain_tuple(frame, packet, new),
+    }
+}
+
+/// As [`tuple`], for a packet that starts with its TCP or UDP header.
+#[inline(always)]
+pub(crate) fn plain_tuple(frame: &mut impl Frame, packet: &Packet, new: &Tuple) -> Option<()> {
     let at = packet.transport as usize;
     let difference = addresses(frame, ethernet::LEN, packet.family, new.source, new.destination)?;
-    match packet.kind {
-        PacketKind::LaterFragment if !F::IS_XDP => Some(()),
-        PacketKind::Error if !F::IS_XDP => quotation(frame, packet, &new.reversed(), difference),
-        _ => {
-            let change = ports(frame, at, new, difference)?;
-            frame.patch_checksum(at + checksum_offset(new), &change)
-        }
-    }
+    let change = ChecksumChange { family: packet.family, ..ports(frame, at, new, difference)? };
+    frame.patch_checksum(at + checksum_offset(new), &change)
 }
 
 /// Rewrites the packet that an ICMP error quotes (RFC 5508 4.2).

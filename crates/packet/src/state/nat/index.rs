@@ -53,8 +53,9 @@ fn entry_of(bucket: &Row<WAYS>, key: u64) -> Option<&AtomicU64> {
     steps(WAYS).map(|n| &bucket[n % WAYS]).find(|place| TAG.of(place.get() ^ key) == 0)
 }
 
+/// The row that the index gives for `key`, which may hold another session by now.
 #[inline(always)]
-fn hint(arrays: &impl Arrays, key: u64) -> u32 {
+pub fn hint(arrays: &impl Arrays, key: u64) -> u32 {
     let entry = bucket(arrays, key).and_then(|bucket| entry_of(bucket, key));
     entry.map_or(NONE, |place| ROW.of(place.get()) as u32)
 }

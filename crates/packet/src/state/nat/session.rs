@@ -199,11 +199,25 @@ impl<'a> NatSession<'a> {
     pub(crate) fn enter(self, arrays: &impl Arrays, seen: SessionState, phase: SessionPhase) {
         let Some(backend) = BackendRow::get(arrays, seen.backend()) else { return };
         let (now, timeout) = (arrays.now(), phase.timeout(backend.idle_timeout()));
-        if seen.backend() == BackendId::NONE || phase == seen.phase() && seen.left(now) > timeout {
-            return;
+        if seen.backend() != BackendId::NONE && (phase != seen.phase() || seen.left(now) <= timeout)
+        {
+            self.move_to(arrays, seen, phase, now + timeout + slack(timeout));
+            if phase == SessionPhase::Closed {
+                backend.note_closed_flow();
+            }
         }
-        let place = &self.0[Self::STATE];
-        let next = seen.with(seen.backend(), phase, now + timeout + slack(timeout));
+    }
+
+    /// Gives a session in state `seen` this phase and deadline.
+    #[inline(always)]
+    pub(crate) fn move_to(
+        self,
+        arrays: &impl Arrays,
+        seen: SessionState,
+        phase: SessionPhase,
+        deadline: u32,
+    ) {
+        let (place, next) = (&self.0[Self::STATE], seen.with(seen.backend(), phase, deadline));
         if !arrays.exchange(place, seen.0, next.0) && phase != seen.phase() {
             // If the other side only moved the deadline, the new phase still stands.
             let moved = place.get();
@@ -212,9 +226,6 @@ impl<'a> NatSession<'a> {
             {
                 arrays.exchange(place, moved, next.0);
             }
-        }
-        if phase == SessionPhase::Closed {
-            backend.note_closed_flow();
         }
     }
 

@@ -73,11 +73,7 @@ pub fn observe(
     side: Side,
     phase: SessionPhase,
 ) -> SessionPhase {
-    let (mut own, other) = (session.progress(side).get(), session.progress(side.other()).get());
-    if packet.has(tcp::ACK) && !packet.has(tcp::RST) {
-        own = ACKNOWLEDGED.replace(own, packet.acknowledged);
-        session.progress(side).set(own);
-    }
+    let (own, other) = (note_ack(session, packet, side), session.progress(side.other()).get());
     let before = session.notes().get();
     if phase == SessionPhase::Opening {
         let answered = is_answered(session);
@@ -96,17 +92,55 @@ pub fn observe(
             _ => return phase,
         }
     } else if !packet.has(tcp::FIN | tcp::RST) {
-        let (start, known) = (ACKNOWLEDGED.of(other) as u32, in_flight(own, other, before, side));
-        let has_ended = before & flag(side, SENT_FIN | SENT_RESET) != 0;
-        let reach = packet.sequence_end().wrapping_sub(start);
-        if !has_ended && packet.sequence.wrapping_sub(start) < window(known) && reach > known {
-            session.progress(side).set(END.replace(own, packet.sequence_end()));
-        }
-        if before & !flag(Side::Backend, ANSWERED) == 0 {
+        note_data(session, packet, side, (own, other), before);
+        if !is_ending(before) {
             return phase;
         }
     }
     track_close(frame, session, packet, side, phase == SessionPhase::Closed)
+}
+
+/// Notes a packet of an established connection, unless it needs more than that. It makes no call.
+#[inline(always)]
+pub fn observe_plain(session: NatSession, packet: &Packet, side: Side) -> Option<()> {
+    let notes = session.notes().get();
+    (!packet.has(tcp::SYN | tcp::FIN | tcp::RST) && !is_ending(notes)).then(|| {
+        let words = (note_ack(session, packet, side), session.progress(side.other()).get());
+        note_data(session, packet, side, words, notes);
+    })
+}
+
+#[inline(always)]
+fn is_ending(notes: u64) -> bool {
+    notes & !flag(Side::Backend, ANSWERED) != 0
+}
+
+/// Returns the word of `side`, with what the packet acknowledges.
+#[inline(always)]
+fn note_ack(session: NatSession, packet: &Packet, side: Side) -> u64 {
+    let mut own = session.progress(side).get();
+    if packet.has(tcp::ACK) && !packet.has(tcp::RST) {
+        own = ACKNOWLEDGED.replace(own, packet.acknowledged);
+        session.progress(side).set(own);
+    }
+    own
+}
+
+/// Moves the end of the data from `side` on, if the packet lies in the window.
+#[inline(always)]
+fn note_data(
+    session: NatSession,
+    packet: &Packet,
+    side: Side,
+    (own, other): (u64, u64),
+    notes: u64,
+) {
+    let (start, known) = (ACKNOWLEDGED.of(other) as u32, in_flight(own, other, notes, side));
+    let has_ended = notes & flag(side, SENT_FIN | SENT_RESET) != 0;
+    let reach = packet.sequence_end().wrapping_sub(start);
+    if !has_ended && packet.sequence.wrapping_sub(start) < window(known) && reach > known {
+        session.progress(side).set(END.replace(own, packet.sequence_end()));
+    }
 }
 
 /// Follows the end of a connection.
