@@ -18,7 +18,7 @@ use maglev_packet::{
         service::{Flags, ServiceRow, ServiceSettings},
         slots::SlotTable,
     },
-    wire::{Address, Buffer, Hop, Macs, BackendMode, Tuple},
+    wire::{Address, BackendMode, Buffer, Hop, Macs, Tuple},
 };
 use maglev_testkit::{lab::Family, packets::*};
 use std::{
@@ -30,7 +30,8 @@ use std::{
     },
 };
 
-const MODES: [BackendMode; 5] = [BackendMode::L2, BackendMode::Ipip, BackendMode::Gre, BackendMode::Gue, BackendMode::Nat];
+const MODES: [BackendMode; 5] =
+    [BackendMode::L2, BackendMode::Ipip, BackendMode::Gre, BackendMode::Gue, BackendMode::Nat];
 const HEADROOM: usize = 256;
 
 struct Small {
@@ -114,7 +115,8 @@ fn tables() -> Small {
             let flags = Flags::default()
                 .with(Flags::TRACKING, mode != BackendMode::Gue)
                 .with(Flags::NAT, mode == BackendMode::Nat);
-            let (history, chains) = if mode == BackendMode::Gue { (0, free + 2) } else { (free + 2, 0) };
+            let (history, chains) =
+                if mode == BackendMode::Gue { (0, free + 2) } else { (free + 2, 0) };
             list(
                 &service,
                 &ServiceSettings {
