@@ -120,8 +120,10 @@ fn beyond_the_cap_old_sessions_work_and_refusals_are_counted() {
 fn at_the_cap_only_a_session_that_has_had_its_one_answer_gives_way() {
     let (site, server) = (Site::loopback(), UdpSocket::bind(free_address()).unwrap());
     server.set_read_timeout(Some(PATIENCE)).unwrap();
-    let balancer =
-        site.start([server.local_addr().unwrap()], &format!("{UDP}\nmax_connections = 4"));
+    let balancer = site.start(
+        [server.local_addr().unwrap()],
+        &format!("{UDP}\nmax_connections = 4\n[proxy]\nthreads = 1"),
+    );
     let ask =
         |client: &UdpSocket| client.send(b"?").and_then(|_| server.recv_from(&mut [0])).unwrap().1;
     let answer = |client: &UdpSocket, source| {

@@ -1,7 +1,8 @@
 //! Makes room for new clients when a UDP service is full.
 //!
 //! Only one kind of session gives way: one that was a single request, has had a single reply, and
-//! has been quiet since. That is what a DNS query looks like. The oldest goes first.
+//! has been quiet since. That is what a DNS query looks like. Each listening socket
+//! gives up its own oldest one.
 
 use super::{UdpRelay, UdpSession, UdpSessionState};
 use crate::proxy::{flow::End, worker::Worker};
