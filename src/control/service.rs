@@ -166,6 +166,17 @@ impl ServiceState {
     pub fn connect(&mut self, address: SocketAddr, succeeded: bool, now: Instant) -> bool {
         let Some(ejection) = self.config.pool.ejection else { return false };
         let protocol = self.config.listener.protocol;
+        // An ejected backend serves only if all are ejected. If it then replies, the errors probably
+        // came from this host's own network, and must not cost the backends their flows later.
+        let is_last_resort =
+            |member: &mut PoolMember| member.backend.ejected && member.backend.serving;
+        if succeeded
+            && protocol == Protocol::Udp
+            && self.member_mut(address).is_some_and(is_last_resort)
+        {
+            self.members.iter_mut().for_each(|member| member.ejected_until = None);
+            self.wake(now);
+        }
         let count = |failures: &mut Failures, is_out: bool| {
             if succeeded {
                 *failures = Failures::default();

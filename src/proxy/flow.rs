@@ -175,6 +175,9 @@ impl ProxyFlow {
             };
             failure = RefusalReason::shortage(&error).unwrap_or(RefusalReason::ConnectFailed);
             match failure {
+                // A UDP connect sends nothing, so it fails only if this host has no route. Ejecting
+                // the backend for that would end the sessions that it has.
+                RefusalReason::ConnectFailed if self.protocol == Protocol::Udp => {}
                 RefusalReason::ConnectFailed => self.report_failure(worker),
                 // TCP has a separate set of source ports for each destination, so another backend
                 // may work.

@@ -79,6 +79,22 @@ fn a_routers_host_unreachable_ejects_a_backend() {
     }
 }
 
+#[test]
+#[ignore = "needs root"]
+fn a_route_that_this_host_lacks_for_a_moment_ejects_no_backend() {
+    let lab = Lab::new(1, 2);
+    let (host, listen, backends) =
+        (&lab.client, free_address(), [0, 1].map(|n| Family::V4.backend(n)));
+    let _servers = [0, 1].map(|n| lab.server(n, false));
+    let balancer = Balancer::start_on(host, MAGLEV, &config(listen, &backends, ""));
+    host.ip("route delete default");
+    (0..20).for_each(|_| drop(host.udp(listen).send(b"?")));
+    wait_until("they are refused", || service(&balancer)["drops"]["connect_failed"] == 20);
+    // The reply to a command comes after the events that were sent before it.
+    balancer.ask(&["reload"]);
+    assert!(backends.iter().all(|&address| backend(&balancer, address)["ejected"] == false));
+}
+
 /// Makes the host stop or resume answering, while its link stays up.
 fn set_plugged(lab: &Lab, n: usize, plugged: bool) {
     lab.router.ip(&format!("link set be{n} {}", if plugged { "master lan" } else { "nomaster" }));

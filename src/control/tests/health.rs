@@ -155,6 +155,17 @@ fn icmp_errors_eject_any_number_of_udp_backends_and_move_their_flows() {
 }
 
 #[test]
+fn a_reply_ends_the_ejections_when_every_udp_backend_is_ejected() {
+    let mut sim = Sim::new(&web(&[1, 2], UDP));
+    (1..=2).for_each(|n| sim.connects(n, "-----"));
+    sim.connects(1, "+");
+    assert_eq!((sim.serving().as_str(), sim.web().evicted.len()), ("1 2", 0));
+    // The one that has not replied gets one more try.
+    sim.connects(2, "-");
+    assert_eq!(sim.web().evicted, [address(2)]);
+}
+
+#[test]
 fn a_udp_port_that_stays_closed_gets_one_try_after_each_longer_ejection() {
     let mut sim = Sim::new(&web(&[1, 2], UDP));
     sim.connects(2, "----");

@@ -53,6 +53,8 @@ impl Event {
     pub(super) fn round(mode: Mode) -> Vec<Self> {
         use Event::*;
         let times = |event| match event {
+            // Until the repair, NAT's replies go to the host, which resets their connections.
+            RemoveQdisc | RemoveFilter if mode == Mode::Nat => 0,
             Kill | Stop | RemoveQdisc | RemoveFilter | DeletePins | DeletePinFolder => {
                 usize::from(mode != Mode::Proxy)
             }
