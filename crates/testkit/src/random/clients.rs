@@ -175,7 +175,9 @@ impl Flow<'_> {
             // If the handshake's last ACK is lost and the proxy's host has no route when it would
             // resend its SYN-ACK, Linux forgets the connection. The client is waiting for the
             // greeting, so only a probe brings it the reset.
-            SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(STALLED))?;
+            // A probe can be lost too, and by default the next would come only after 75 seconds.
+            let probes = TcpKeepalive::new().with_time(STALLED).with_interval(STALLED);
+            SockRef::from(&socket).set_tcp_keepalive(&probes)?;
         }
         let stream = self.wait(socket.connect(V4.service())).await?;
         self.local = Some(stream.local_addr()?);
